@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.24)
+project(regionops LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_SKIP_RPATH ON)  # torch is loaded first.
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+# pip builds in a new environment each time, so these must not be cached. conda keeps them under its prefix.
+set(TORCH_HINTS ${TORCH_ROOT} ${TORCH_ROOT}/../../../..)
+find_path(TORCH_INCLUDE torch/csrc/stable/library.h HINTS ${TORCH_HINTS} PATH_SUFFIXES include REQUIRED NO_CACHE)
+find_library(TORCH_CPU torch_cpu HINTS ${TORCH_HINTS} PATH_SUFFIXES lib REQUIRED NO_CACHE)
+
+add_library(common INTERFACE)
+target_include_directories(common INTERFACE csrc)
+target_include_directories(common SYSTEM INTERFACE ${TORCH_INCLUDE})
+# Contraction would move samples that lie on a boundary. Sums ask for fused multiply-adds by name.
+target_compile_options(common INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math;-Wall;-Wno-psabi>"
+  $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>)  # GCC 12 says so of its own intrinsics.
+
+set(STABLE_ABI TORCH_TARGET_VERSION=0x020a000000000000)
+file(GLOB CORE_SOURCES CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/*/operators.cpp)
+file(GLOB_RECURSE SIMD_SOURCES CONFIGURE_DEPENDS csrc/*.simd.cpp)
+
+add_library(regionops SHARED ${CORE_SOURCES} csrc/cpu/instruction_set.cpp csrc/cpu/parallel.cpp)
+target_compile_definitions(regionops PRIVATE ${STABLE_ABI} REGIONOPS_DISPATCH_KEY="CPU")
+target_link_libraries(regionops PRIVATE common ${TORCH_CPU})
+install(TARGETS regionops LIBRARY DESTINATION regionops)
+
+# Of an inline function that several objects hold, the linker keeps the first copy. Adding instruction sets from
+# the oldest to the newest therefore never hands a caller code that is newer than its own.
+function(add_instruction_set backend capability)
+  add_library(${backend} OBJECT ${SIMD_SOURCES})
+  target_link_libraries(${backend} PRIVATE common)
+  target_compile_options(${backend} PRIVATE -fopenmp-simd ${ARGN})
+  target_compile_definitions(${backend} PRIVATE
+    STANDALONE_TORCH_HEADER REGIONOPS_BACKEND=${backend} CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
+  target_link_libraries(regionops PRIVATE $<TARGET_OBJECTS:${backend}>)
+  add_dependencies(regionops ${backend})
+endfunction()
+
+add_instruction_set(baseline DEFAULT)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2_FLAGS -mavx2 -mfma -mf16c -mbmi -mbmi2)
+  add_instruction_set(avx2 AVX2 ${AVX2_FLAGS})
+  add_instruction_set(avx512 AVX512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+endif()

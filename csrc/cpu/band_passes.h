@@ -1,0 +1,48 @@
+// Applies bands to rows of pixels, each pixel being `depth` numbers.
+//
+// Every output is its taps' products added in order, whichever path computes it, so layouts agree to the bit.
+#pragma once
+
+#include "cpu/band.h"
+#include "cpu/scratch.h"
+#include "cpu/tiles.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+
+// Rows by number: row i is at `table[i]`, or without a table it is row i - first of the matrix.
+struct RowSet : Matrix {
+  void* const* table = nullptr;
+  int64_t first = 0;
+
+  template <class S>
+  INLINE S* at(int64_t index) const {
+    return table != nullptr ? static_cast<S*>(table[index]) : as<S>() + (index - first) * pitch;
+  }
+};
+
+template <class T>
+struct BandPasses {
+  // Down the columns: row o of `to` is the sum over band[outputs.begin + o] of the pixels `runs` of `from`.
+  static void vertical(const Band<T>& band, Range outputs, const RowSet& from, std::span<const Range> runs,
+                       int64_t depth, Matrix to);
+
+  // The same for each of `planes` single-channel planes, whose results follow one another in `to`.
+  static void vertical_planes(const Band<T>& band, Range outputs, const RowSet& from, std::span<const Range> runs,
+                              int64_t planes, int64_t plane_stride, T* to, int64_t to_pitch);
+
+  // The transpose of `vertical`, added to the rows `owned` of `to`.
+  static void vertical_transposed(const Band<T>& band, Range outputs, const T* from, int64_t from_pitch,
+                                  std::span<const Range> runs, int64_t depth, const RowSet& to, Range owned);
+
+  // Along each of `rows` rows of `inputs` pixels. One of the two sides holds T.
+  static void horizontal(const Band<T>& band, Matrix from, int64_t rows, int64_t inputs, int64_t depth, Matrix to,
+                         Scratch<T>& scratch);
+
+  // Shallow pixels cannot fill a vector, so `horizontal` turns this many rows at a time into the lanes.
+  static constexpr int64_t kTurnedRows = 2 * kLanes<T>;
+
+  // The stretch of unused pixels that costs less to sum than to skip.
+  static constexpr int64_t cheap_gap(int64_t depth) { return greater<int64_t>(2, 4 * kLanes<T> / depth); }
+};
+
+}  // namespace regionops::inline CPU_CAPABILITY

@@ -1,0 +1,103 @@
+// Walks memory in groups of vectors, so that a kernel is one body that keeps a group in registers.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+
+// Up to this many accumulators leave registers to spare. On x86 a baseline vector takes two registers.
+inline constexpr int kMostVectors = kBackend == Backend::baseline ? 4 : 8;
+
+// `Count` whole vectors in a row. The last starts at `last`, and may overlap the one before it.
+template <class T, int Count>
+struct Whole {
+  using Value = Vec<T>;
+  static constexpr int kCount = Count;
+  int64_t first, last;
+
+  INLINE int64_t at(int u) const { return u == Count - 1 ? last : first + u * kLanes<T>; }
+  template <class S>
+  INLINE Value get(const S* from, int u) const {
+    return load<T>(from + at(u));
+  }
+  template <class D>
+  INLINE void put(D* to, int u, Value v) const {
+    store(to + at(u), v);
+  }
+};
+
+// Part of one vector.
+template <class T>
+struct Part {
+  using Value = Vec<T>;
+  static constexpr int kCount = 1;
+  int64_t first, lanes;
+
+  template <class S>
+  INLINE Value get(const S* from, int /*u*/) const {
+    return load<T>(from + first, lanes);
+  }
+  template <class D>
+  INLINE void put(D* to, int /*u*/, Value v) const {
+    store(to + first, v, lanes);
+  }
+};
+
+// One number.
+template <class T>
+struct Single {
+  using Value = T;
+  static constexpr int kCount = 1;
+
+  template <class S>
+  INLINE Value get(const S* from, int /*u*/) const {
+    return static_cast<T>(*from);
+  }
+  INLINE void put(T* to, int /*u*/, Value v) const { *to = v; }
+};
+
+// A value for each vector of a group.
+template <class Group>
+using Values = std::array<typename Group::Value, Group::kCount>;
+
+template <class Group, class Body>
+INLINE void each(const Group& /*group*/, Body&& body) {
+  unrolled<Group::kCount>(body);
+}
+
+// Calls `body(first, count)` on runs that cover [0, items), with `count` a constant of at most Most.
+template <int Most, class Body>
+INLINE void for_each_run(int64_t items, Body&& body) {
+  int64_t first = 0;
+  for (; first + Most <= items; first += Most) body(first, std::integral_constant<int, Most>{});
+  unrolled<Most - 1>([&](auto fewer) INLINE_LAMBDA {
+    if (items - first == fewer + 1) body(first, std::integral_constant<int, decltype(fewer)::value + 1>{});
+  });
+}
+
+// Calls `body(group)` on groups that cover [0, length). Some elements may come twice.
+template <class T, int Most = kMostVectors, class Body>
+INLINE void cover(int64_t length, Body&& body) {
+  constexpr int64_t kWidth = kLanes<T>;
+  if (length < kWidth) return body(Part<T>{0, length});
+  for_each_run<Most>((length + kWidth - 1) / kWidth, [&](int64_t first, auto count) INLINE_LAMBDA {
+    const int64_t last = lesser((first + count - 1) * kWidth, length - kWidth);
+    body(Whole<T, decltype(count)::value>{first * kWidth, last});
+  });
+}
+
+// The same with each element once, for bodies that update memory.
+template <class T, int Count = 1, class Body>
+INLINE void partition(int64_t length, Body&& body) {
+  constexpr int64_t kWidth = kLanes<T>;
+  int64_t first = 0;
+  if constexpr (Count > 1) {
+    for (; first + Count * kWidth <= length; first += Count * kWidth) {
+      body(Whole<T, Count>{first, first + (Count - 1) * kWidth});
+    }
+  }
+  for (; first + kWidth <= length; first += kWidth) body(Whole<T, 1>{first, first});
+  if (first < length) body(Part<T>{first, length - first});
+}
+
+}  // namespace regionops::inline CPU_CAPABILITY

@@ -1,0 +1,74 @@
+// Pools bilinear samples that do not separate into two axes: borders, rotated boxes and maxima.
+//
+// An output pixel is a "cell". The taps of a group of cells are computed together, in vectors, and then serve
+// every channel of a window.
+#pragma once
+
+#include "core/reduction.h"
+#include "cpu/sweep.h"
+#include "geometry/linear.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+
+inline constexpr int kGroupCells = 16;
+
+// One sample of each cell of a group.
+template <class T>
+struct alignas(64) SampleRow {
+  std::array<int, kGroupCells> top, bottom, left, right;  // `top` is -1 outside the map.
+  std::array<T, kGroupCells> top_left, top_right, bottom_left, bottom_right;
+
+  // `position(cell)` must be free of branches for this to vectorise.
+  template <class Position>
+  INLINE void fill(int height, int width, Position&& position) {
+#pragma omp simd
+    for (int cell = 0; cell < kGroupCells; ++cell) {
+      const BilinearTap<T> tap = bilinear_tap<T>(position(cell), height, width);
+      top[cell] = tap.inside ? tap.top : -1;
+      bottom[cell] = tap.bottom;
+      left[cell] = tap.left;
+      right[cell] = tap.right;
+      top_left[cell] = tap.top_left;
+      top_right[cell] = tap.top_right;
+      bottom_left[cell] = tap.bottom_left;
+      bottom_right[cell] = tap.bottom_right;
+    }
+  }
+};
+
+// Consecutive pixels of one image of the pooled tensor.
+template <class T>
+struct CellGroup {
+  int64_t n;
+  Range cells;
+  int64_t samples;  // Of each cell.
+  T weight;         // Of a sample in a mean.
+  std::function<void(Range samples, SampleRow<T>* rows)> fill;
+};
+
+struct Pooled {
+  Image values, argmax;
+  Reduction reduction;
+  // Whether sample 0 wins until something beats it. If not, a cell with nothing above -inf is 0, with no argmax.
+  bool first_sample_leads;
+  int64_t parts;  // Cell i reads part i % parts. A power of two.
+};
+
+template <class T>
+class SamplePooler {
+ public:
+  explicit SamplePooler(const Pooled& pooled) : pooled_(pooled) {}
+
+  void forward(const CellGroup<T>& group, const Window& window);
+  // `pooled.values` is the gradient.
+  void backward(const CellGroup<T>& group, const Window& window);
+
+ private:
+  static constexpr int64_t kRowsAtOnce = 32;
+
+  Pooled pooled_;
+  Scratch<T> staging_;
+  Scratch<SampleRow<T>> rows_;
+};
+
+}  // namespace regionops::inline CPU_CAPABILITY

@@ -1,0 +1,213 @@
+#include "cpu/samples.h"
+
+#include <limits>
+
+#include "cpu/lanes.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+namespace {
+
+constexpr int kVectorsAtOnce = 4;
+
+// Some consecutive samples of a group, and its running results: a row of `pitch` numbers for each cell.
+template <class T>
+struct Batch {
+  const SampleRow<T>* rows;
+  Range samples;
+  int cells, part_mask;
+  T *values, *labels;
+  int64_t pitch;
+};
+
+template <class S>
+struct Corners {
+  S *top_left, *top_right, *bottom_left, *bottom_right;
+};
+
+template <class S, class T>
+INLINE Corners<S> corners_of(const SampleRow<T>& row, int cell, const Window& window, int64_t offset) {
+  S *top = window.rows.at<S>(row.top[cell]) + offset, *bottom = window.rows.at<S>(row.bottom[cell]) + offset;
+  const int64_t left = row.left[cell] * window.pixel_stride, right = row.right[cell] * window.pixel_stride;
+  return {top + left, top + right, bottom + left, bottom + right};
+}
+
+template <class S, class T, class Group>
+INLINE Values<Group> interpolate(const SampleRow<T>& row, int cell, const Window& window, int64_t offset,
+                                 Group group) {
+  using V = typename Group::Value;
+  Values<Group> values;
+  if (row.top[cell] < 0) [[unlikely]] {
+    each(group, [&](auto u) INLINE_LAMBDA { values[u] = V(0); });
+    return values;
+  }
+  const Corners<const S> at = corners_of<const S>(row, cell, window, offset);
+  each(group, [&](auto u) INLINE_LAMBDA {
+    V sum = V(row.top_left[cell]) * group.get(at.top_left, u);
+    sum = multiply_add(V(row.top_right[cell]), group.get(at.top_right, u), sum);
+    sum = multiply_add(V(row.bottom_left[cell]), group.get(at.bottom_left, u), sum);
+    values[u] = multiply_add(V(row.bottom_right[cell]), group.get(at.bottom_right, u), sum);
+  });
+  return values;
+}
+
+// `channel` counts from the start of `group`, which for a single number is always 0.
+template <Reduction How, class S, class T, class Group>
+INLINE void reduce_cells(const Batch<T>& batch, const Window& window, bool first_leads, int64_t channel,
+                         Group group) {
+  using V = typename Group::Value;
+  for (int cell = 0; cell < batch.cells; ++cell) {
+    const int64_t offset = (cell & batch.part_mask) * window.part_stride + channel * window.channel_stride;
+    T *values = batch.values + cell * batch.pitch + channel, *labels = batch.labels + cell * batch.pitch + channel;
+    Values<Group> result, winner;
+    each(group, [&](auto u) INLINE_LAMBDA {
+      result[u] = group.get(values, u);
+      if constexpr (How != Reduction::mean) winner[u] = group.get(labels, u);
+    });
+    int64_t sample = batch.samples.begin;
+    const SampleRow<T>* row = batch.rows;
+    if (How == Reduction::max && first_leads && sample == 0) {
+      result = interpolate<S>(*row++, cell, window, offset, group);
+      each(group, [&](auto u) INLINE_LAMBDA { winner[u] = V(label<T>(0)); });
+      ++sample;
+    }
+    for (; sample < batch.samples.end; ++sample) {
+      const Values<Group> value = interpolate<S>(*row++, cell, window, offset, group);
+      const V number(label<T>(sample));
+      each(group, [&](auto u) INLINE_LAMBDA {
+        if constexpr (How == Reduction::mean) {
+          result[u] = result[u] + value[u];
+        } else if constexpr (How == Reduction::max) {
+          const auto better = native(value[u]) > native(result[u]);
+          result[u] = choose(better, value[u], result[u]);
+          winner[u] = choose(better, number, winner[u]);
+        } else {
+          result[u] = choose(native_labels(winner[u]) == native_labels(number), value[u], result[u]);
+        }
+      });
+    }
+    each(group, [&](auto u) INLINE_LAMBDA {
+      group.put(values, u, result[u]);
+      if constexpr (How == Reduction::max) group.put(labels, u, winner[u]);
+    });
+  }
+}
+
+template <Reduction How, class S, class T>
+void reduce(const Batch<T> batch, const Window window, bool first_leads) {
+  const int64_t channels = window.channels.size();
+  if (window.channel_stride != 1 || channels == 1) {
+    for (int64_t c = 0; c < channels; ++c) reduce_cells<How, S>(batch, window, first_leads, c, Single<T>{});
+    return;
+  }
+  const int64_t readable = window.rows.table != nullptr ? batch.pitch : channels;  // A ring pads its pixels.
+  partition<T, kVectorsAtOnce>(readable, [&](auto group) INLINE_LAMBDA {
+    reduce_cells<How, S>(batch, window, first_leads, 0, group);
+  });
+}
+
+// Cells are the inner loop: the samples of one cell land on the same pixels, and would wait for each other.
+template <bool Selected, class T, class Group>
+INLINE void spread_cells(const Batch<T>& batch, const Window& window, Group group) {
+  using V = typename Group::Value;
+  const SampleRow<T>* row = batch.rows;
+  for (int64_t sample = batch.samples.begin; sample < batch.samples.end; ++sample, ++row) {
+    const auto number = native_labels(V(label<T>(sample)));
+    for (int cell = 0; cell < batch.cells; ++cell) {
+      if (row->top[cell] < 0) continue;
+      Values<Group> grad;
+      each(group, [&](auto u) INLINE_LAMBDA {
+        grad[u] = group.get(batch.values + cell * batch.pitch, u);
+        if constexpr (Selected) {
+          grad[u] = choose(native_labels(group.get(batch.labels + cell * batch.pitch, u)) == number, grad[u], V(0));
+        }
+      });
+      const int64_t offset = (cell & batch.part_mask) * window.part_stride;
+      const int64_t left = row->left[cell] * window.pixel_stride, right = row->right[cell] * window.pixel_stride;
+      const auto add_row = [&](int y, T left_weight, T right_weight) INLINE_LAMBDA {
+        if (!window.owned.holds(y)) return;
+        T* pixels = static_cast<T*>(window.rows.table[y]) + offset;
+        each(group, [&](auto u) INLINE_LAMBDA {
+          group.put(pixels + left, u, multiply_add(V(left_weight), grad[u], group.get(pixels + left, u)));
+          group.put(pixels + right, u, multiply_add(V(right_weight), grad[u], group.get(pixels + right, u)));
+        });
+      };
+      add_row(row->top[cell], row->top_left[cell], row->top_right[cell]);
+      add_row(row->bottom[cell], row->bottom_left[cell], row->bottom_right[cell]);
+    }
+  }
+}
+
+template <bool Selected, class T>
+void spread(const Batch<T> batch, const Window window) {
+  if (window.pixel_stride == 1) return spread_cells<Selected>(batch, window, Single<T>{});
+  partition<T, kVectorsAtOnce>(batch.pitch,
+                               [&](auto group) INLINE_LAMBDA { spread_cells<Selected>(batch, window, group); });
+}
+
+template <class T, class Update>
+INLINE void update_all(T* values, int64_t count, Update&& update) {
+  for (int64_t i = 0; i < count; i += kLanes<T>) store(values + i, update(load<T>(values + i), i));
+}
+
+}  // namespace
+
+template <class T>
+void SamplePooler<T>::forward(const CellGroup<T>& group, const Window& window) {
+  const int64_t pitch = round_up(window.channels.size(), kLanes<T>), size = group.cells.size() * pitch;
+  const Patch patch{group.n, window.channels, group.cells};
+  const Reduction how = pooled_.reduction;
+  T *values = staging_.get(2 * kGroupCells * pitch), *labels = values + size;
+  SampleRow<T>* rows = rows_.get(kRowsAtOnce);
+
+  std::fill_n(values, size, how == Reduction::max ? -std::numeric_limits<T>::infinity() : 0);
+  if (how != Reduction::mean) std::fill_n(labels, size, label<T>(-1));
+  if (how == Reduction::select) read_patch(pooled_.argmax, patch, labels, pitch);
+  for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
+    const Batch<T> batch{rows,   block_of(group.samples, kRowsAtOnce, index), int(group.cells.size()),
+                         int(pooled_.parts - 1), values, labels, pitch};
+    group.fill(batch.samples, rows);
+    dispatch_storage<T>(window.rows.dtype, [&]<class S>() {
+      if (how == Reduction::mean) return reduce<Reduction::mean, S>(batch, window, false);
+      if (how == Reduction::select) return reduce<Reduction::select, S>(batch, window, false);
+      reduce<Reduction::max, S>(batch, window, pooled_.first_sample_leads);
+    });
+  }
+
+  if (how == Reduction::mean) {
+    update_all(values, size, [&](Vec<T> sum, int64_t /*i*/) { return sum * Vec<T>(group.weight); });
+  } else if (how == Reduction::max && !pooled_.first_sample_leads) {
+    update_all(values, size, [&](Vec<T> best, int64_t i) {
+      return choose(native_labels(load<T>(labels + i)) < 0, Vec<T>(0), best);
+    });
+  }
+  write_patch(pooled_.values, patch, values, pitch);
+  if (how == Reduction::max && pooled_.argmax.present()) write_patch(pooled_.argmax, patch, labels, pitch);
+}
+
+template <class T>
+void SamplePooler<T>::backward(const CellGroup<T>& group, const Window& window) {
+  const int64_t pitch = round_up(window.channels.size(), kLanes<T>), size = group.cells.size() * pitch;
+  const Patch patch{group.n, window.channels, group.cells};
+  const bool selected = pooled_.reduction != Reduction::mean;
+  T *values = staging_.get(2 * kGroupCells * pitch), *labels = values + size;
+  SampleRow<T>* rows = rows_.get(kRowsAtOnce);
+
+  if (window.channels.size() < pitch) std::fill_n(values, 2 * size, T(0));
+  read_patch(pooled_.values, patch, values, pitch);
+  if (selected) {
+    read_patch(pooled_.argmax, patch, labels, pitch);
+  } else {
+    update_all(values, size, [&](Vec<T> grad, int64_t /*i*/) { return grad * Vec<T>(group.weight); });
+  }
+  for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
+    const Batch<T> batch{rows,   block_of(group.samples, kRowsAtOnce, index), int(group.cells.size()),
+                         int(pooled_.parts - 1), values, labels, pitch};
+    group.fill(batch.samples, rows);
+    selected ? spread<true>(batch, window) : spread<false>(batch, window);
+  }
+}
+
+template class SamplePooler<float>;
+template class SamplePooler<double>;
+
+}  // namespace regionops::inline CPU_CAPABILITY

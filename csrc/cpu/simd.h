@@ -1,0 +1,209 @@
+// at::vec, and the few helpers that it lacks. No other file holds intrinsics.
+//
+// Everything that includes this is compiled once per instruction set, in a namespace of that set's name.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <concepts>
+#include <cstring>
+#include <utility>
+
+#include "core/backend.h"
+#include "core/dtype.h"
+
+#define INLINE [[gnu::always_inline]] inline
+#define INLINE_LAMBDA __attribute__((always_inline))
+
+namespace regionops::inline CPU_CAPABILITY {
+
+inline constexpr Backend kBackend = Backend::REGIONOPS_BACKEND;
+
+template <class T>
+using Vec = at::vec::Vectorized<T>;
+
+template <class T>
+inline constexpr int64_t kLanes = Vec<T>::size();
+
+// The compiler's own vectors. Their comparisons stay in mask registers, which at::vec's do not.
+template <class E, int64_t N>
+using Native [[gnu::vector_size(sizeof(E) * N)]] = E;
+
+// A label says which candidate won a lane. It travels as an integer's bits in a floating-point lane.
+template <class T>
+using Label = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+
+template <class T>
+INLINE auto native(Vec<T> v) {
+  return std::bit_cast<Native<T, kLanes<T>>>(v);
+}
+
+template <class T>
+INLINE auto native_labels(Vec<T> v) {
+  return std::bit_cast<Native<Label<T>, kLanes<T>>>(v);
+}
+
+template <int N, class Body>
+INLINE void unrolled(Body&& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      INLINE_LAMBDA { (body(std::integral_constant<int, I>{}), ...); }(std::make_integer_sequence<int, N>{});
+}
+
+// Loads and stores. Floating types convert to and from T, and integer types to and from labels.
+// With a count they touch that many elements, at most a vector's, and spare lanes load as zero.
+
+template <class T, class S>
+INLINE Vec<T> load(const S* from) {
+  if constexpr (std::is_same_v<S, T>) {
+    return Vec<T>::loadu(from);
+  } else if constexpr (std::is_integral_v<S>) {
+    Native<Label<T>, kLanes<T>> labels;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes<T>; ++lane) labels[lane] = static_cast<Label<T>>(from[lane]);
+    return std::bit_cast<Vec<T>>(labels);
+  } else {
+    Vec<float> values;
+    at::vec::load_to_float(from, values);
+    return values;
+  }
+}
+
+template <class T, class D>
+INLINE void store(D* to, Vec<T> v) {
+  if constexpr (std::is_same_v<D, T>) {
+    v.store(to);
+  } else if constexpr (std::is_integral_v<D>) {
+    const auto narrow = __builtin_convertvector(native_labels(v), Native<D, kLanes<T>>);
+    std::memcpy(to, &narrow, sizeof narrow);
+  } else {
+    const Vec<D> twice = at::vec::convert_from_float<D>(v, v);
+    std::memcpy(static_cast<void*>(to), &twice, sizeof(D) * kLanes<T>);
+  }
+}
+
+template <size_t Bytes>
+INLINE void copy_part(void* to, const void* from, size_t bytes, bool to_is_whole) {
+#ifdef CPU_CAPABILITY_AVX512
+  const auto mask = static_cast<__mmask64>(_bzhi_u64(~uint64_t{0}, bytes));
+  if constexpr (Bytes == 16) {
+    if (to_is_whole) return _mm_storeu_epi8(to, _mm_maskz_loadu_epi8(mask, from));
+    return _mm_mask_storeu_epi8(to, mask, _mm_loadu_epi8(from));
+  } else if constexpr (Bytes == 32) {
+    if (to_is_whole) return _mm256_storeu_epi8(to, _mm256_maskz_loadu_epi8(mask, from));
+    return _mm256_mask_storeu_epi8(to, mask, _mm256_loadu_epi8(from));
+  } else if constexpr (Bytes == 64) {
+    if (to_is_whole) return _mm512_storeu_epi8(to, _mm512_maskz_loadu_epi8(mask, from));
+    return _mm512_mask_storeu_epi8(to, mask, _mm512_loadu_epi8(from));
+  }
+#endif
+  if (to_is_whole) std::memset(to, 0, Bytes);
+  std::memcpy(to, from, bytes);
+}
+
+template <class T, class S>
+INLINE Vec<T> load(const S* from, int64_t count) {
+#ifdef CPU_CAPABILITY_AVX2
+  if constexpr (std::is_same_v<S, T>) return Vec<T>::loadu(from, count);
+#endif
+  std::array<S, kLanes<T>> whole;
+  copy_part<sizeof whole>(whole.data(), from, count * sizeof(S), true);
+  return load<T>(whole.data());
+}
+
+template <class T, class D>
+INLINE void store(D* to, Vec<T> v, int64_t count) {
+#ifdef CPU_CAPABILITY_AVX2
+  if constexpr (std::is_same_v<D, T>) return v.store(to, count);
+#endif
+  std::array<D, kLanes<T>> whole;
+  store(whole.data(), v);
+  copy_part<sizeof whole>(to, whole.data(), count * sizeof(D), false);
+}
+
+// The same operations on a vector and on one number, rounded alike, so that one kernel body serves both.
+
+template <class T>
+INLINE Vec<T> multiply_add(Vec<T> a, Vec<T> b, Vec<T> c) {
+  return at::vec::fmadd(a, b, c);
+}
+
+template <std::floating_point T>
+INLINE T multiply_add(T a, T b, T c) {
+#ifdef FP_FAST_FMAF
+  return std::fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+template <std::floating_point T>
+INLINE T native(T value) {
+  return value;
+}
+
+template <std::floating_point T>
+INLINE Label<T> native_labels(T value) {
+  return std::bit_cast<Label<T>>(value);
+}
+
+template <class T>
+INLINE T label(int64_t number) {
+  return std::bit_cast<T>(static_cast<Label<T>>(number));
+}
+
+template <class V, class Mask>
+INLINE V choose(Mask where, V then, V otherwise) {
+  return std::bit_cast<V>(where ? native(then) : native(otherwise));
+}
+
+// Lane i of the result is lane Pattern::pick(i) of a followed by b.
+template <class Pattern, class T, int... I>
+INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...> /*lanes*/) {
+#ifdef __clang__
+  return std::bit_cast<Vec<T>>(__builtin_shufflevector(native(a), native(b), Pattern::pick(I)...));
+#else
+  constexpr Native<Label<T>, kLanes<T>> kPicks{Pattern::pick(I)...};
+  return std::bit_cast<Vec<T>>(__builtin_shuffle(native(a), native(b), kPicks));
+#endif
+}
+
+template <class T>
+using Square = std::array<Vec<T>, kLanes<T>>;
+
+// The two steps of a transposition, as what makes row `Row`. Each is one instruction on x86 and on Arm.
+template <int Width, int Block, int Row>
+struct ZipWithinBlocks {
+  static constexpr int kFirst = Row / Block * Block + Row % Block / 2, kSecond = kFirst + Block / 2;
+  static constexpr int pick(int i) { return i / Block * Block + Row % 2 * Block / 2 + i % Block / 2 + i % 2 * Width; }
+};
+
+template <int Width, int Block, int Row>
+struct UnzipBlocks {
+  static constexpr int kFirst = Row % (Width / 2) / Block * 2 * Block + Row % Block, kSecond = kFirst + Block;
+  static constexpr int pick(int i) { return (i / Block * 2 + Row / (Width / 2)) * Block + i % Block; }
+};
+
+template <template <int, int, int> class Step, int Rounds, class T>
+INLINE void shuffle_square(Square<T>& rows) {
+  if constexpr (Rounds > 0) {
+    const Square<T> before = rows;
+    unrolled<kLanes<T>>([&](auto row) INLINE_LAMBDA {
+      using Pattern = Step<kLanes<T>, 16 / sizeof(T), decltype(row)::value>;
+      rows[row] = shuffle<Pattern>(before[Pattern::kFirst], before[Pattern::kSecond],
+                                   std::make_integer_sequence<int, kLanes<T>>{});
+    });
+    shuffle_square<Step, Rounds - 1, T>(rows);
+  }
+}
+
+template <class T>
+INLINE void transpose_square(Square<T>& rows) {
+  shuffle_square<ZipWithinBlocks, std::countr_zero(16 / sizeof(T)), T>(rows);
+  shuffle_square<UnzipBlocks, std::countr_zero(sizeof(Vec<T>) / 16), T>(rows);
+}
+
+}  // namespace regionops::inline CPU_CAPABILITY

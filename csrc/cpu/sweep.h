@@ -1,0 +1,57 @@
+// Brings regions of feature maps to a kernel with the channels in the vector lanes.
+//
+// Regions are visited from the top of a map down. A ring holds the rows that they currently overlap, transposed
+// from NCHW, so each row is moved once and stays in cache for as long as it is needed. Going backward the ring
+// holds sums: a task owns its rows and channels, and adds regions in an order that no thread count changes.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "cpu/band_passes.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+
+enum class Direction : uint8_t { forward, backward };
+
+// The pixels that a region can touch.
+struct Footprint {
+  int64_t region, level, image;
+  Range rows, columns;
+  int64_t reads;  // How many pixel values it needs from each channel.
+};
+
+// What a kernel sees of a map. The value at (y, x) of the c-th channel of a part is at
+// rows.at(y)[x * pixel_stride + c * channel_stride + part * part_stride].
+struct Window {
+  RowSet rows;
+  int64_t pixel_stride, channel_stride, part_stride;
+  Range channels;  // Within a part.
+  Range owned;     // The rows that may be added to.
+};
+
+struct Sweep {
+  using Visit = std::function<void(const Footprint&, const Window&)>;
+
+  std::span<const Image> levels;
+  std::vector<Footprint> footprints;
+  std::function<Visit()> make_visitor;  // Called once on each thread.
+  int64_t parts = 1;                    // The channels are this many equal groups, visited together.
+  int64_t vectors = 1;                  // How many vectors of channels the kernel likes to have at once.
+
+  template <class T>
+  void run(Direction direction) {
+    direction == Direction::forward ? read<T>() : accumulate<T>();
+  }
+
+  // Visits every footprint, the empty ones too, for every channel.
+  template <class T>
+  void read();
+
+  // Overwrites the maps with what the visits add to zero. Windows hold T, with a channel_stride of 1.
+  template <class T>
+  void accumulate();
+};
+
+}  // namespace regionops::inline CPU_CAPABILITY

@@ -1,0 +1,59 @@
+// Moves rectangles between tensors and scratch memory. Dtypes and layouts end here: kernels compute on tiles
+// of T, which is float or double.
+#pragma once
+
+#include "core/view.h"
+#include "cpu/simd.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+
+// Rows `pitch` elements apart. In tiles, integer elements are labels.
+struct Matrix : Buffer {
+  int64_t pitch = 0;
+  Matrix row(int64_t index) const { return {*this + index * pitch, pitch}; }
+};
+
+template <class T>
+Matrix tile_of(const T* data, int64_t pitch) {
+  return {{const_cast<T*>(data), kRealDType<T>}, pitch};
+}
+
+// `rows` and `columns` describe `from`. One of the two sides holds T.
+template <class T>
+void copy_matrix(Matrix from, Matrix to, int64_t rows, int64_t columns);
+template <class T>
+void transpose_matrix(Matrix from, Matrix to, int64_t rows, int64_t columns);
+
+// Some channels of some consecutive pixels of image `n`.
+struct Patch {
+  int64_t n;
+  Range channels, pixels;
+};
+
+inline Matrix matrix_of(const Image& image, const Patch& patch) {
+  return {image + image.offset(patch.n, patch.channels.begin, patch.pixels.begin),
+          image.channels_last ? image.channels : image.pixels()};
+}
+
+// The tile has a row for each pixel.
+template <class T>
+void read_patch(const Image& image, const Patch& patch, T* tile, int64_t pitch) {
+  const int64_t pixels = patch.pixels.size(), channels = patch.channels.size();
+  if (image.channels_last) return copy_matrix<T>(matrix_of(image, patch), tile_of(tile, pitch), pixels, channels);
+  transpose_matrix<T>(matrix_of(image, patch), tile_of(tile, pitch), channels, pixels);
+}
+
+template <class T>
+void write_patch(const Image& image, const Patch& patch, const T* tile, int64_t pitch) {
+  const auto move = image.channels_last ? copy_matrix<T> : transpose_matrix<T>;
+  move(tile_of(tile, pitch), matrix_of(image, patch), patch.pixels.size(), patch.channels.size());
+}
+
+// Sets every byte, which gives zero for 0, and NaN or the label "none" for kAllBits.
+inline constexpr int kAllBits = 0xFF;
+void fill_patch(const Image& image, const Patch& patch, int byte);
+
+// Starts loading a patch that will be needed soon.
+void prefetch_patch(const Image& image, const Patch& patch);
+
+}  // namespace regionops::inline CPU_CAPABILITY

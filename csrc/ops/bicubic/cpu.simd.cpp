@@ -1,0 +1,114 @@
+// Two banded passes, on tiles that stay in cache. The horizontal pass is the dearer, so it runs where there are
+// fewer rows.
+#include "cpu/band_passes.h"
+#include "cpu/row_tiles.h"
+#include "ops/bicubic/kernels.h"
+
+namespace regionops {
+namespace {
+
+constexpr int64_t kTileBytes = 256 << 10;
+
+template <class T>
+Band<T> band_of(const CubicAxis& axis, bool transposed, std::pmr::memory_resource* memory) {
+  Band<T> band(axis.outputs(), lesser(axis.outputs() * axis.most_taps(), 6 * (axis.inputs() + axis.outputs())), memory);
+  for (int64_t output = 0; output < axis.outputs(); ++output) {
+    axis.for_each_tap(output, [&](int64_t input, double weight) { band.add(input, T(weight)); });
+    band.end_output();
+  }
+  if (transposed) return band.transposed(axis.inputs());
+  return band;
+}
+
+// Some columns of the result, and the columns of the source that they read.
+template <class T>
+struct ColumnBlock {
+  Range outputs;
+  Band<T> band;
+  typename Band<T>::Gathered inputs;
+};
+
+template <class T>
+class Resizer {
+  using Passes = BandPasses<T>;
+
+ public:
+  explicit Resizer(const BicubicResize& job)
+      : tiles_{job.from, job.to},
+        depth_(job.from.depth()),
+        vertical_first_(job.to.height <= job.from.height),
+        y_(band_of<T>(job.y, job.transposed, &memory_)) {
+    const Band<T> x = band_of<T>(job.x, job.transposed, &memory_);
+    const int64_t width = tiles_.tile_width<T>();
+    for (int64_t index = 0; index * width < job.to.width; ++index) {
+      const Range outputs = block_of(job.to.width, width, index);
+      Band<T> band = x.slice(outputs);
+      auto inputs = band.compact(vertical_first_ ? Passes::cheap_gap(depth_) : job.from.width);
+      blocks_.push_back({outputs, std::move(band), std::move(inputs)});
+    }
+    if (depth_ < kLanes<T>) {
+      tiles_.tile_rows = Passes::kTurnedRows;
+    } else if (!vertical_first_) {
+      tiles_.tile_rows = clamped<int64_t>(kTileBytes / (width * depth_ * int64_t{sizeof(T)}), 12, 32);
+    }
+  }
+
+  void run() const {
+    if (vertical_first_) {
+      return tiles_.for_each_tile<Workspace>([&](Range rows, Workspace& workspace) {
+        for (const ColumnBlock<T>& block : blocks_) shrink(rows, block, workspace);
+      });
+    }
+    const auto reach = [&](int64_t y) { return y_.reach({y, y + 1}); };
+    tiles_.for_each_tile<Workspace>(reach, [&](Range rows, Range sources, Workspace& workspace) {
+      for (const ColumnBlock<T>& block : blocks_) grow(rows, sources, block, workspace);
+    });
+  }
+
+ private:
+  struct Workspace {
+    Scratch<T> tile, turned;
+  };
+
+  void shrink(Range rows, const ColumnBlock<T>& block, Workspace& workspace) const {
+    const Image &from = tiles_.from, &to = tiles_.to;
+    const int64_t pitch = round_up(block.inputs.size * depth_, kLanes<T>);
+    const Matrix tile = tile_of(workspace.tile.get(rows.size() * pitch), pitch);
+    tiles_.for_each_plane(rows, [&](int64_t plane, Range within) {
+      Passes::vertical(y_, within, {RowTiles::at(from, plane * from.height, 0)}, block.inputs.runs, depth_,
+                       tile.row(plane * to.height + within.begin - rows.begin));
+    });
+    Passes::horizontal(block.band, tile, rows.size(), block.inputs.size, depth_,
+                       RowTiles::at(to, rows.begin, block.outputs.begin), workspace.turned);
+  }
+
+  void grow(Range rows, Range sources, const ColumnBlock<T>& block, Workspace& workspace) const {
+    const Image &from = tiles_.from, &to = tiles_.to;
+    const int64_t pitch = round_up(block.outputs.size() * depth_, kLanes<T>);
+    const Matrix tile = tile_of(workspace.tile.get(sources.size() * pitch), pitch);
+    const int64_t left = block.inputs.runs.empty() ? 0 : block.inputs.runs[0].begin;
+    Passes::horizontal(block.band, RowTiles::at(from, sources.begin, left), sources.size(), block.inputs.size, depth_,
+                       tile, workspace.turned);
+    const Range all{0, block.outputs.size()};
+    tiles_.for_each_plane(rows, [&](int64_t plane, Range within) {
+      Passes::vertical(y_, within, {tile, nullptr, sources.begin - plane * from.height}, {&all, 1}, depth_,
+                       RowTiles::at(to, plane * to.height + within.begin, block.outputs.begin));
+    });
+  }
+
+  std::pmr::monotonic_buffer_resource memory_{size_t{16} << 10};
+  RowTiles tiles_;
+  int64_t depth_;
+  bool vertical_first_;
+  Band<T> y_;
+  std::vector<ColumnBlock<T>> blocks_;
+};
+
+}  // namespace
+
+template <>
+void BicubicResize::run<kBackend>() const {
+  dispatch_real(from.dtype, [&]<class T>() { Resizer<T>(*this).run(); });
+}
+
+}  // namespace regionops

@@ -1,0 +1,160 @@
+// The points of a scene, sorted into the slots of a PointGrid, so that a box tests only those near it.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "cpu/parallel.h"
+#include "cpu/scratch.h"
+#include "cpu/simd.h"
+#include "geometry/point_grid.h"
+#include "ops/point_index/kernels.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+
+template <class G>
+class PointIndex {
+ public:
+  explicit PointIndex(const Scene& scene) : scene_(scene), boxes_(boxes_of(scene)), grid_(grid_of(scene, boxes_)) {
+    if (scene.box_count > 0) sort_points();
+  }
+
+  // About how many numbers a search of every box moves.
+  int64_t work() const { return 16 * candidates_ + 256 * scene_.box_count; }
+
+  // Calls `hit(point, voxel)` for each point in box `r`. Within a slot, points come in rising order.
+  template <class Hit>
+  void search(int64_t r, VoxelGrid voxels, Hit&& hit) const {
+    for_each_run(r, [&](Range slots) {
+      const int64_t end = starts_[slots.end];
+      for (int64_t first = starts_[slots.begin]; first < end; first += kChunk) {
+        search_chunk(r, voxels, first, lesser(kChunk, end - first), hit);
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kChunk = 16;
+
+  static std::vector<Box3d<G>> boxes_of(const Scene& scene) {
+    std::vector<Box3d<G>> boxes;
+    boxes.reserve(scene.box_count);
+    for (int64_t r = 0; r < scene.box_count; ++r) {
+      boxes.emplace_back(scene.boxes.as<const G>() + r * kBoxColumns, scene.convention);
+    }
+    return boxes;
+  }
+
+  static PointGrid grid_of(const Scene& scene, const std::vector<Box3d<G>>& boxes) {
+    int64_t exponents = 0, count = 0;
+    for (const Box3d<G>& box : boxes) {
+      if (!box.is_void()) exponents += box.size_exponent(), ++count;
+    }
+    return {PointGrid::side_bits_for(scene.point_count), exponents, count};
+  }
+
+  template <class Visit>
+  void for_each_run(int64_t r, Visit&& visit) const {
+    if (!boxes_[r].is_void()) grid_.for_each_run(boxes_[r].bounds(), scene_.box_samples[r], visit);
+  }
+
+  void find_slots(Range points, int* slots) const {
+    const G* xyz = scene_.points.as<const G>();
+    const PointGrid grid = grid_;
+    const Samples samples = scene_.point_samples;
+    if (samples.listed != nullptr) {
+#pragma omp simd
+      for (int64_t i = points.begin; i < points.end; ++i) slots[i] = grid.slot_of(xyz[3 * i], xyz[3 * i + 1], samples.listed[i]);
+      return;
+    }
+    for (int64_t sample = samples[points.begin]; sample * samples.run < points.end; ++sample) {
+      const int64_t begin = greater(points.begin, sample * samples.run);
+      const int64_t end = lesser(points.end, (sample + 1) * samples.run);
+#pragma omp simd
+      for (int64_t i = begin; i < end; ++i) slots[i] = grid.slot_of(xyz[3 * i], xyz[3 * i + 1], sample);
+    }
+  }
+
+  // A counting sort of the points that are in a slot of some box: in a street scene most are not.
+  void sort_points() {
+    std::vector<uint8_t> wanted(grid_.slots());
+    for (int64_t r = 0; r < scene_.box_count; ++r) {
+      for_each_run(r, [&](Range slots) { std::fill_n(&wanted[slots.begin], slots.size(), 1); });
+    }
+    Scratch<int> slot_memory;
+    Scratch<int64_t> kept_memory;
+    int* slots = slot_memory.get(scene_.point_count);
+    int64_t* kept = kept_memory.get(scene_.point_count);
+    const int64_t threads = threads_for(3 * scene_.point_count), size = ceil_div(scene_.point_count, threads);
+    std::vector<Range> kept_runs(threads);
+    parallel_workers(threads, threads, [&](TaskQueue& queue) {
+      for (int64_t task = 0; queue.pop(task);) {
+        const Range points = block_of(scene_.point_count, size, task);
+        if (points.empty()) continue;
+        find_slots(points, slots);
+        int64_t end = points.begin;
+        for (int64_t i = points.begin; i < points.end; ++i) kept[end] = i, end += wanted[slots[i]];
+        kept_runs[task] = {points.begin, end};
+      }
+    });
+    const auto for_each_kept = [&](auto&& body) {
+      for (const Range run : kept_runs) {
+        for (int64_t i = run.begin; i < run.end; ++i) body(kept[i], slots[kept[i]]);
+      }
+    };
+
+    starts_.resize(grid_.slots() + 2);
+    for_each_kept([&](int64_t /*point*/, int slot) { ++starts_[slot + 2]; });
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    const int64_t padded = starts_.back() + kChunk;
+    for (std::vector<G>* column : {&x_, &y_, &z_}) column->resize(padded);
+    points_.resize(padded);
+    for_each_kept([&](int64_t point, int slot) {
+      const int64_t at = starts_[slot + 1]++;
+      const G* xyz = scene_.points.as<const G>() + 3 * point;
+      x_[at] = xyz[0], y_[at] = xyz[1], z_[at] = xyz[2], points_[at] = point;
+    });
+    for (int64_t r = 0; r < scene_.box_count; ++r) {
+      for_each_run(r, [&](Range run) { candidates_ += starts_[run.end] - starts_[run.begin]; });
+    }
+  }
+
+  template <class Hit>
+  INLINE void search_chunk(int64_t r, VoxelGrid voxels, int64_t first, int64_t count, Hit&& hit) const {
+    const Box3d<G> box = boxes_[r];
+    const G *x = &x_[first], *y = &y_[first], *z = &z_[first];
+    std::array<int, kChunk> ix, iy, iz;
+    static constexpr auto kBits = [] {
+      std::array<unsigned, kChunk> bits{};
+      for (int i = 0; i < kChunk; ++i) bits[i] = 1U << i;
+      return bits;
+    }();
+    unsigned inside = 0;
+#pragma omp simd reduction(| : inside)
+    for (int i = 0; i < kChunk; ++i) {
+      const auto local = box.local(x[i], y[i], z[i]);
+      const Voxel voxel = box.voxel(local, voxels);
+      inside |= kBits[i] & -unsigned(box.holds(local));
+      ix[i] = voxel.x, iy[i] = voxel.y, iz[i] = voxel.z;
+    }
+    const Samples samples = scene_.point_samples;
+    const int64_t sample = scene_.box_samples[r];
+    const Range own{sample * samples.run, (sample + 1) * samples.run};
+    for (inside &= (1U << count) - 1; inside != 0; inside &= inside - 1) {
+      const int i = std::countr_zero(inside);
+      const int64_t point = points_[first + i];
+      if (samples.listed != nullptr ? samples.listed[point] == sample : own.holds(point)) {
+        hit(point, Voxel{ix[i], iy[i], iz[i]});
+      }
+    }
+  }
+
+  const Scene& scene_;
+  std::vector<Box3d<G>> boxes_;
+  PointGrid grid_;
+  std::vector<int64_t> starts_, points_;
+  std::vector<G> x_, y_, z_;
+  int64_t candidates_ = 0;
+};
+
+}  // namespace regionops::inline CPU_CAPABILITY

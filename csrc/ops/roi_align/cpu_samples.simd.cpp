@@ -1,0 +1,98 @@
+// Rotated boxes and maxima, sample by sample.
+#include "cpu/samples.h"
+#include "ops/roi_align/cpu_boxes.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+namespace {
+
+constexpr int64_t kMaxSamplesCounted = 1 << 16;  // Keeps estimates of work from overflowing.
+
+// A group of consecutive bins of one box.
+template <class T, class G>
+class BinGroup {
+ public:
+  BinGroup(const PlacedRoi<G>& box, Range bins, int bins_x) : box_(box) {
+    int p = int(bins.begin / bins_x), q = int(bins.begin % bins_x);
+    for (int cell = 0; cell < bins.size(); ++cell) {
+      origin_y_[cell] = box.roi.y.origin(p);
+      origin_x_[cell] = box.roi.x.origin(q);
+      if (++q == bins_x) q = 0, ++p;
+    }
+  }
+
+  void fill(Range samples, SampleRow<T>* rows) const {
+    const Roi<G> roi = box_.roi;
+    int i = int(samples.begin / roi.x.visited()), j = int(samples.begin % roi.x.visited());
+    for (int64_t row = 0; row < samples.size(); ++row) {
+      const G v = roi.y.offset(i), u = roi.x.offset(j);
+      rows[row].fill(box_.height, box_.width,
+                     [&](int cell) INLINE_LAMBDA { return roi.place(origin_y_[cell] + v, origin_x_[cell] + u); });
+      if (++j == roi.x.visited()) j = 0, ++i;
+    }
+  }
+
+ private:
+  const PlacedRoi<G>& box_;
+  std::array<G, kGroupCells> origin_y_{}, origin_x_{};
+};
+
+// Where all the samples of these bins miss the map, one stands for them. That bounds the cost of a huge box.
+template <class G>
+int64_t samples_needed(const PlacedRoi<G>& box, Range bins, int bins_x) {
+  constexpr int64_t kWorthTesting = 64;
+  if (box.roi.samples() < kWorthTesting) return box.roi.samples();
+  for (int64_t bin = bins.begin; bin < bins.end; ++bin) {
+    const int64_t p = bin / bins_x, q = bin % bins_x;
+    if (!box.roi.reach({p, p + 1}, {q, q + 1}, box.height, box.width).empty()) return box.roi.samples();
+  }
+  return 1;
+}
+
+template <class T, class G>
+void pool_box(const RoiPooling& job, Direction direction, const PlacedRoi<G>& box, int64_t k, const Window& window,
+              SamplePooler<T>& pooler) {
+  const int64_t bins = job.pooled.pixels();
+  if (!box.roi.finite) {
+    const Patch all{k, window.channels, {0, bins}};
+    fill_patch(job.pooled, all, kAllBits);
+    if (job.reduction == Reduction::max && job.argmax.present()) fill_patch(job.argmax, all, kAllBits);
+    return;
+  }
+  for (int64_t index = 0; index * kGroupCells < bins; ++index) {
+    const Range cells = block_of(bins, kGroupCells, index);
+    const BinGroup<T, G> geometry(box, cells, job.sampling.bins_x);
+    const CellGroup<T> group{k, cells, samples_needed(box, cells, job.sampling.bins_x), T(box.roi.sample_weight()),
+                             [&](Range samples, SampleRow<T>* rows) { geometry.fill(samples, rows); }};
+    direction == Direction::forward ? pooler.forward(group, window) : pooler.backward(group, window);
+  }
+}
+
+template <class T, class G>
+void pool_all(const RoiPooling& job, Direction direction) {
+  Sweep sweep{job.maps};
+  sweep.vectors = 4;
+  std::vector<PlacedRoi<G>> boxes;
+  for (int64_t k = 0; k < job.pooled.batch && job.pooled.pixels() > 0; ++k) {
+    const PlacedRoi<G>& box = boxes.emplace_back(job, k);
+    auto reach = box.roi.reach({0, job.pooled.height}, {0, job.pooled.width}, box.height, box.width);
+    if (reach.empty()) reach = {};
+    const int64_t samples = clamped<int64_t>(box.roi.samples(), 1, kMaxSamplesCounted);
+    sweep.footprints.push_back({k, box.level, box.image, reach.rows, reach.columns, 4 * samples * job.pooled.pixels()});
+  }
+  sweep.make_visitor = [&]() -> Sweep::Visit {
+    auto pooler = std::make_shared<SamplePooler<T>>(Pooled{job.pooled, job.argmax, job.reduction, false, 1});
+    return [&, pooler](const Footprint& footprint, const Window& window) {
+      pool_box(job, direction, boxes[footprint.region], footprint.region, window, *pooler);
+    };
+  };
+  sweep.run<T>(direction);
+}
+
+}  // namespace
+
+void pool_samples(const RoiPooling& job, Direction direction) {
+  if (job.pooled.dtype == DType::float64) return pool_all<double, double>(job, direction);
+  dispatch_real(job.rois.dtype, [&]<class G>() { pool_all<float, G>(job, direction); });
+}
+
+}  // namespace regionops::inline CPU_CAPABILITY

@@ -1,0 +1,1 @@
+"""A thin module for each family of operators: functions, shapes and derivatives."""

@@ -1,0 +1,1 @@
+"""`regionops bench`: our operators beside their peers and the memory floor."""

@@ -1,0 +1,48 @@
+"""Interleaved medians, and the allocator that they run under."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Call = Callable[[], object]
+ROUNDS = 5
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from mapping large blocks afresh on every call, for the rest of this process."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+
+
+def _seconds(call: Call, device: str) -> float:
+    if device == "cpu":
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+    repeats = 10  # Enough to hide the wait for the first launch.
+    torch.accelerator.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    torch.accelerator.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def medians(calls: Mapping[str, Call], device: str, budget: float) -> dict[str, float]:
+    """Milliseconds. Contenders take turns, for about `budget` seconds each in all."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(ROUNDS):
+        for name, call in calls.items():
+            if turn >= ROUNDS // 2 + 1 and min(times[name]) > budget:
+                continue
+            end = time.perf_counter() + budget / ROUNDS
+            mine = [_seconds(call, device)]
+            while time.perf_counter() < end or (len(mine) < 3 and mine[0] < budget):
+                mine.append(_seconds(call, device))
+            times[name] += mine[1:] or mine  # The first call of a turn finds the caches as another left them.
+    return {name: statistics.median(values) * 1e3 for name, values in times.items()}

@@ -1,0 +1,24 @@
+"""The `regionops` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from .bench import command as bench
+from .info import describe
+
+
+def _info(_: argparse.Namespace) -> int:
+    for name, value in describe().items():
+        print(f"{name + ':':17}{value}")
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="regionops")
+    commands = parser.add_subparsers(required=True, dest="command")
+    commands.add_parser("info", help="say what is installed and in use").set_defaults(run=_info)
+    timing = commands.add_parser("bench", help="time the operators beside their peers and the memory floor")
+    bench.add_arguments(timing)
+    timing.set_defaults(run=bench.main)
+    options = parser.parse_args(arguments)
+    return options.run(options)

@@ -1,0 +1,20 @@
+"""Which implementation this run tests: REGIONOPS_TEST_BACKEND is cpu (the default), cuda, cuda-on-host or portable."""
+
+import os
+
+import pytest
+import torch
+
+import regionops  # noqa: F401
+
+NAME = os.environ.get("REGIONOPS_TEST_BACKEND", "cpu")
+DEVICE = torch.device("cuda" if NAME == "cuda" else "cpu")
+
+if NAME == "cuda" and not torch.cuda.is_available():
+    pytest.exit("the cuda backend was asked for, but there is no GPU", returncode=1)
+
+# The CPU raises on a bad index held in a tensor. Accelerators would have to wait for the device to do that.
+RAISES_ON_BAD_INDEX = NAME == "cpu"
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+
+cpu_only = pytest.mark.skipif(NAME != "cpu", reason="about the CPU backend")
