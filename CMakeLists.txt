@@ -42,7 +42,7 @@ install(TARGETS regionops LIBRARY DESTINATION regionops)
 function(add_instruction_set backend capability)
   add_library(${backend} OBJECT ${SIMD_SOURCES})
   target_link_libraries(${backend} PRIVATE common)
-  target_compile_options(${backend} PRIVATE -fopenmp-simd ${ARGN})
+  target_compile_options(${backend} PRIVATE ${ARGN})
   target_compile_definitions(${backend} PRIVATE
     STANDALONE_TORCH_HEADER REGIONOPS_BACKEND=${backend} CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
   target_link_libraries(regionops PRIVATE $<TARGET_OBJECTS:${backend}>)

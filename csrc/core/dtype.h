@@ -63,6 +63,13 @@ decltype(auto) dispatch_storage(DType dtype, Body&& body) {
   return body.template operator()<T>();
 }
 
+// Calls `body.template operator()<T, G>()` with the types of the sums and of the geometry.
+template <class Body>
+void dispatch_sums_and_geometry(DType features, DType geometry, Body&& body) {
+  if (features == DType::float64) return body.template operator()<double, double>();
+  dispatch_real(geometry, [&]<class G>() { body.template operator()<float, G>(); });
+}
+
 template <class Body>
 decltype(auto) dispatch_integer(DType dtype, Body&& body) {
   if (dtype == DType::uint8) return body.template operator()<uint8_t>();

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/band.h"
+#include "cpu/lookahead.h"
 #include "cpu/scratch.h"
 #include "cpu/tiles.h"
 
@@ -20,11 +21,12 @@ struct RowSet : Matrix {
   }
 };
 
+// The vertical passes step `ahead` once for each output.
 template <class T>
 struct BandPasses {
   // Down the columns: row o of `to` is the sum over band[outputs.begin + o] of the pixels `runs` of `from`.
   static void vertical(const Band<T>& band, Range outputs, const RowSet& from, std::span<const Range> runs,
-                       int64_t depth, Matrix to);
+                       int64_t depth, Matrix to, Lookaheads& ahead);
 
   // The same for each of `planes` single-channel planes, whose results follow one another in `to`.
   static void vertical_planes(const Band<T>& band, Range outputs, const RowSet& from, std::span<const Range> runs,
@@ -32,7 +34,7 @@ struct BandPasses {
 
   // The transpose of `vertical`, added to the rows `owned` of `to`.
   static void vertical_transposed(const Band<T>& band, Range outputs, const T* from, int64_t from_pitch,
-                                  std::span<const Range> runs, int64_t depth, const RowSet& to, Range owned);
+                                  std::span<const Range> runs, int64_t depth, const RowSet& to, Range owned, Lookaheads& ahead);
 
   // Along each of `rows` rows of `inputs` pixels. One of the two sides holds T.
   static void horizontal(const Band<T>& band, Matrix from, int64_t rows, int64_t inputs, int64_t depth, Matrix to,

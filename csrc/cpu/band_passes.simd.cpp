@@ -45,18 +45,26 @@ void dispatch_pair(const Matrix& from, const Matrix& to, Body&& body) {
   }
 }
 
-template <class T, class S, class D>
-void sum_columns(const Band<T>& band, Range outputs, const RowSet from, std::span<const Range> runs, int64_t depth,
-                 D* to, int64_t to_pitch) {
+// `row_at(index)` points to a row.
+template <class T, class RowAt, class D>
+void sum_columns(const Band<T>& band, Range outputs, const RowAt row_at, std::span<const Range> runs, int64_t depth,
+                 D* to, int64_t to_pitch, Lookaheads& ahead) {
   for (const Range run : runs) {
-    const auto row = [&](int index) INLINE_LAMBDA { return from.at<const S>(index) + run.begin * depth; };
-    const auto sum = [&](int64_t output, auto group) INLINE_LAMBDA {
-      sum_group(band[output], group, row, to + (output - outputs.begin) * to_pitch);
-    };
-    for (int64_t output = outputs.begin; output < outputs.end; ++output) {
-      cover<T>(run.size() * depth, [&](auto group) INLINE_LAMBDA { sum(output, group); });
+    const int64_t length = run.size() * depth, start = run.begin * depth;
+    const bool stepping = run.begin == runs[0].begin && !ahead.idle();
+    const auto row = [row_at, start](int index) INLINE_LAMBDA { return row_at(index) + start; };
+    // Short rows take all the outputs through one group. Long ones are written in the order of memory.
+    const int64_t together = length <= kMostVectors * kLanes<T> ? outputs.size() : 1;
+    for (int64_t first = outputs.begin; first < outputs.end; first += together) {
+      cover<T>(length, [&](auto group) INLINE_LAMBDA {
+        D* target = to + (first - outputs.begin) * to_pitch;
+        for (int64_t output = first; output < first + together; ++output, target += to_pitch) {
+          if (stepping && group.first == 0) ahead.step();
+          sum_group(band[output], group, row, target);
+        }
+      });
     }
-    to += run.size() * depth;
+    to += length;
   }
 }
 
@@ -86,9 +94,15 @@ void sum_deep_pixels(const Band<T>& band, const S* from, int64_t from_pitch, int
 
 template <class T>
 void BandPasses<T>::vertical(const Band<T>& band, Range outputs, const RowSet& from, std::span<const Range> runs,
-                             int64_t depth, Matrix to) {
+                             int64_t depth, Matrix to, Lookaheads& ahead) {
+  if (from.table != nullptr) {
+    const auto row_at = [table = from.table](int index) INLINE_LAMBDA { return static_cast<const T*>(table[index]); };
+    return sum_columns(band, outputs, row_at, runs, depth, to.as<T>(), to.pitch, ahead);
+  }
   dispatch_pair<T>(from, to, [&]<class S, class D>() {
-    sum_columns<T, S>(band, outputs, from, runs, depth, to.as<D>(), to.pitch);
+    const auto row_at = [rows = from.as<const S>(), skipped = from.first * from.pitch, pitch = from.pitch](int index)
+                            INLINE_LAMBDA { return rows + (index * pitch - skipped); };
+    sum_columns(band, outputs, row_at, runs, depth, to.as<D>(), to.pitch, ahead);
   });
 }
 
@@ -116,9 +130,10 @@ void BandPasses<T>::vertical_planes(const Band<T>& band, Range outputs, const Ro
 
 template <class T>
 void BandPasses<T>::vertical_transposed(const Band<T>& band, Range outputs, const T* from, int64_t from_pitch,
-                                        std::span<const Range> runs, int64_t depth, const RowSet& to, Range owned) {
+                                        std::span<const Range> runs, int64_t depth, const RowSet& to, Range owned, Lookaheads& ahead) {
   for (const Range run : runs) {
     for (int64_t output = outputs.begin; output < outputs.end; ++output) {
+      if (run.begin == runs[0].begin) ahead.step();
       const T* source = from + (output - outputs.begin) * from_pitch;
       for (const Tap<T>& tap : band[output]) {
         if (!owned.holds(tap.index)) continue;

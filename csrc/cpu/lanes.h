@@ -15,6 +15,8 @@ struct Whole {
   static constexpr int kCount = Count;
   int64_t first, last;
 
+  // All bits set in the lanes that are in use.
+  INLINE Value live() const { return Value(label<T>(-1)); }
   INLINE int64_t at(int u) const { return u == Count - 1 ? last : first + u * kLanes<T>; }
   template <class S>
   INLINE Value get(const S* from, int u) const {
@@ -33,6 +35,7 @@ struct Part {
   static constexpr int kCount = 1;
   int64_t first, lanes;
 
+  INLINE Value live() const { return Value::arange(T(0), T(1)) < Value(T(lanes)); }
   template <class S>
   INLINE Value get(const S* from, int /*u*/) const {
     return load<T>(from + first, lanes);
@@ -91,12 +94,12 @@ template <class T, int Count = 1, class Body>
 INLINE void partition(int64_t length, Body&& body) {
   constexpr int64_t kWidth = kLanes<T>;
   int64_t first = 0;
-  if constexpr (Count > 1) {
-    for (; first + Count * kWidth <= length; first += Count * kWidth) {
-      body(Whole<T, Count>{first, first + (Count - 1) * kWidth});
+  unrolled<std::bit_width(unsigned{Count})>([&](auto halvings) INLINE_LAMBDA {
+    constexpr int kCount = Count >> decltype(halvings)::value;
+    for (; first + kCount * kWidth <= length; first += kCount * kWidth) {
+      body(Whole<T, kCount>{first, first + (kCount - 1) * kWidth});
     }
-  }
-  for (; first + kWidth <= length; first += kWidth) body(Whole<T, 1>{first, first});
+  });
   if (first < length) body(Part<T>{first, length - first});
 }
 

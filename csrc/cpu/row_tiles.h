@@ -2,22 +2,29 @@
 // lets a tile span several small planes and many threads share one large one.
 #pragma once
 
+#include "cpu/lookahead.h"
 #include "cpu/parallel.h"
-#include "cpu/tiles.h"
+#include "cpu/scratch.h"
 
 namespace regionops::inline CPU_CAPABILITY {
 
+template <class T>
+struct TileWorkspace {
+  Scratch<T> tile, turned;
+  Lookaheads ahead;
+};
+
 struct RowTiles {
   Image from, to;
+  int64_t tile_width;     // In columns of the result.
   int64_t tile_rows = 1;  // Between the two passes.
 
-  // How many columns of the result a tile has.
   template <class T>
-  int64_t tile_width() const {
+  static RowTiles between(const Image& from, const Image& to) {
     constexpr int64_t kNumbers = 512;    // In a row of the wider side.
     constexpr int64_t kLeastPixels = 16;  // Narrower tiles would mostly be overlap.
     const int64_t count = ceil_div(greater(from.width, to.width), greater(kLeastPixels, kNumbers / to.depth()));
-    return round_up(ceil_div(to.width, count), to.depth() < kLanes<T> ? kLanes<T> : 1);
+    return {from, to, round_up(ceil_div(to.width, count), to.depth() < kLanes<T> ? kLanes<T> : 1)};
   }
 
   static Matrix at(const Image& image, int64_t row, int64_t column) {
@@ -38,6 +45,8 @@ struct RowTiles {
   void for_each_tile(Body&& body) const {
     in_parallel<Workspace>([&](Range rows, Workspace& workspace) {
       rows.end = lesser(rows.end, rows.begin + tile_rows);
+      const double ratio = double(from.height) / double(to.height);
+      look_ahead(workspace.ahead, rows, {int64_t(double(rows.begin) * ratio), int64_t(double(rows.end) * ratio)});
       body(rows, workspace);
       return rows.end;
     });
@@ -50,18 +59,38 @@ struct RowTiles {
     in_parallel<Workspace>([&](Range rows, Workspace& workspace) {
       Range sources;
       int64_t end = rows.begin, top = end / to.height * from.height, y = end % to.height;
-      for (; end < rows.end; ++end) {
+      while (y == 0 && end + to.height <= rows.end && sources.size() + from.height <= tile_rows) {
+        sources = sources.hull({top, top + from.height});
+        end += to.height, top += from.height;
+      }
+      for (const bool whole_planes = end > rows.begin; end < rows.end && !whole_planes; ++end) {
         const Range own = reach(y), grown = sources.hull({top + own.begin, top + own.end});
         if (grown.size() > tile_rows && !sources.empty()) break;
         sources = grown;
         if (++y == to.height) y = 0, top += from.height;
       }
+      look_ahead(workspace.ahead, {rows.begin, end}, sources);
       body(Range{rows.begin, end}, sources.empty() ? Range{} : sources, workspace);
       return end;
     });
   }
 
  private:
+  // Asks for the rows that follow these, to come in a step for each row of the result.
+  void look_ahead(Lookaheads& ahead, Range rows, Range sources) const {
+    const auto follow = [&](Lookahead& lookahead, const Image& image, Range current) {
+      constexpr int64_t kLeadBytes = 4 << 10, kMostBytes = 128 << 10;
+      const int64_t row = image.width * image.depth(), row_bytes = row * size_of(image.dtype);
+      if (!Lookahead::pays_for(image) || current.size() * row_bytes > kMostBytes) return;
+      const int64_t first = current.end + kLeadBytes / row_bytes;
+      lookahead.clear();
+      lookahead.push(at(image, first, 0), lesser(current.size(), image.planes() * image.height - first), row);
+      lookahead.set_pace(current.size() * row_bytes, rows.size() * ceil_div(to.width, tile_width));
+    };
+    if (from.height <= 4 * to.height) follow(ahead.input, from, sources);  // Or most rows may go unread.
+    follow(ahead.output, to, rows);
+  }
+
   // `step(rows, workspace)` computes the first few of `rows` and returns where it stopped.
   template <class Workspace, class Step>
   void in_parallel(Step&& step) const {

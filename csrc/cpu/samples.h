@@ -11,6 +11,7 @@
 namespace regionops::inline CPU_CAPABILITY {
 
 inline constexpr int kGroupCells = 16;
+inline constexpr int kCellsPerStep = 4;  // Of the Lookaheads.
 
 // One sample of each cell of a group.
 template <class T>
@@ -21,9 +22,9 @@ struct alignas(64) SampleRow {
   // `position(cell)` must be free of branches for this to vectorise.
   template <class Position>
   INLINE void fill(int height, int width, Position&& position) {
-#pragma omp simd
+KEEP_LOOP
     for (int cell = 0; cell < kGroupCells; ++cell) {
-      const BilinearTap<T> tap = bilinear_tap<T>(position(cell), height, width);
+      BilinearTap<T> tap = bilinear_tap<T>(position(cell), height, width);
       top[cell] = tap.inside ? tap.top : -1;
       bottom[cell] = tap.bottom;
       left[cell] = tap.left;
@@ -60,7 +61,13 @@ class SamplePooler {
   explicit SamplePooler(const Pooled& pooled) : pooled_(pooled) {}
 
   void forward(const CellGroup<T>& group, const Window& window);
-  // `pooled.values` is the gradient.
+  // The result of a box that is not finite: NaN, with no argmax.
+  void poison(const Patch& patch) const {
+    fill_patch(pooled_.values, patch, kAllBits);
+    if (pooled_.reduction == Reduction::max && pooled_.argmax.present()) fill_patch(pooled_.argmax, patch, kAllBits);
+  }
+
+  // `pooled.values` is the gradient, and there is one part.
   void backward(const CellGroup<T>& group, const Window& window);
 
  private:

@@ -19,90 +19,76 @@ struct Batch {
   int64_t pitch;
 };
 
-template <class S>
-struct Corners {
-  S *top_left, *top_right, *bottom_left, *bottom_right;
-};
-
-template <class S, class T>
-INLINE Corners<S> corners_of(const SampleRow<T>& row, int cell, const Window& window, int64_t offset) {
-  S *top = window.rows.at<S>(row.top[cell]) + offset, *bottom = window.rows.at<S>(row.bottom[cell]) + offset;
-  const int64_t left = row.left[cell] * window.pixel_stride, right = row.right[cell] * window.pixel_stride;
-  return {top + left, top + right, bottom + left, bottom + right};
-}
-
-template <class S, class T, class Group>
-INLINE Values<Group> interpolate(const SampleRow<T>& row, int cell, const Window& window, int64_t offset,
-                                 Group group) {
+// Calls `use(u, value)` for each vector of the group.
+template <class S, class T, class Group, class Use>
+INLINE void interpolate(const SampleRow<T>& row, int cell, const Window& window, int64_t offset, Group group, Use&& use) {
   using V = typename Group::Value;
-  Values<Group> values;
   if (row.top[cell] < 0) [[unlikely]] {
-    each(group, [&](auto u) INLINE_LAMBDA { values[u] = V(0); });
-    return values;
+    return each(group, [&](auto u) INLINE_LAMBDA { use(u, V(0)); });
   }
-  const Corners<const S> at = corners_of<const S>(row, cell, window, offset);
+  const S *top = window.rows.at<const S>(row.top[cell]) + offset, *bottom = window.rows.at<const S>(row.bottom[cell]) + offset;
+  const int64_t left = row.left[cell] * window.pixel_stride, right = row.right[cell] * window.pixel_stride;
   each(group, [&](auto u) INLINE_LAMBDA {
-    V sum = V(row.top_left[cell]) * group.get(at.top_left, u);
-    sum = multiply_add(V(row.top_right[cell]), group.get(at.top_right, u), sum);
-    sum = multiply_add(V(row.bottom_left[cell]), group.get(at.bottom_left, u), sum);
-    values[u] = multiply_add(V(row.bottom_right[cell]), group.get(at.bottom_right, u), sum);
+    V sum = V(row.top_left[cell]) * group.get(top + left, u);
+    sum = multiply_add(V(row.top_right[cell]), group.get(top + right, u), sum);
+    sum = multiply_add(V(row.bottom_left[cell]), group.get(bottom + left, u), sum);
+    use(u, multiply_add(V(row.bottom_right[cell]), group.get(bottom + right, u), sum));
   });
-  return values;
 }
 
-// `channel` counts from the start of `group`, which for a single number is always 0.
+// `channel` is where a single number is; vectors carry their own place.
 template <Reduction How, class S, class T, class Group>
-INLINE void reduce_cells(const Batch<T>& batch, const Window& window, bool first_leads, int64_t channel,
-                         Group group) {
+INLINE void reduce_cell(const Batch<T>& batch, const Window& window, bool first_leads, int cell, int64_t channel, Group group) {
   using V = typename Group::Value;
-  for (int cell = 0; cell < batch.cells; ++cell) {
-    const int64_t offset = (cell & batch.part_mask) * window.part_stride + channel * window.channel_stride;
-    T *values = batch.values + cell * batch.pitch + channel, *labels = batch.labels + cell * batch.pitch + channel;
-    Values<Group> result, winner;
-    each(group, [&](auto u) INLINE_LAMBDA {
-      result[u] = group.get(values, u);
-      if constexpr (How != Reduction::mean) winner[u] = group.get(labels, u);
-    });
-    int64_t sample = batch.samples.begin;
-    const SampleRow<T>* row = batch.rows;
-    if (How == Reduction::max && first_leads && sample == 0) {
-      result = interpolate<S>(*row++, cell, window, offset, group);
-      each(group, [&](auto u) INLINE_LAMBDA { winner[u] = V(label<T>(0)); });
-      ++sample;
+  const int64_t offset = (cell & batch.part_mask) * window.part_stride + channel * window.channel_stride;
+  T *values = batch.values + cell * batch.pitch + channel, *labels = batch.labels + cell * batch.pitch + channel;
+  int64_t sample = batch.samples.begin;
+  const SampleRow<T>* row = batch.rows;
+  Values<Group> result, winner;
+  each(group, [&](auto u) INLINE_LAMBDA {
+    const T start = How == Reduction::max ? -std::numeric_limits<T>::infinity() : 0;
+    result[u] = sample == 0 ? V(start) : group.get(values, u);
+    if constexpr (How != Reduction::mean) {
+      winner[u] = How == Reduction::max && sample == 0 ? V(label<T>(first_leads ? 0 : -1)) : group.get(labels, u);
     }
-    for (; sample < batch.samples.end; ++sample) {
-      const Values<Group> value = interpolate<S>(*row++, cell, window, offset, group);
-      const V number(label<T>(sample));
-      each(group, [&](auto u) INLINE_LAMBDA {
-        if constexpr (How == Reduction::mean) {
-          result[u] = result[u] + value[u];
-        } else if constexpr (How == Reduction::max) {
-          const auto better = native(value[u]) > native(result[u]);
-          result[u] = choose(better, value[u], result[u]);
-          winner[u] = choose(better, number, winner[u]);
-        } else {
-          result[u] = choose(native_labels(winner[u]) == native_labels(number), value[u], result[u]);
-        }
-      });
-    }
-    each(group, [&](auto u) INLINE_LAMBDA {
-      group.put(values, u, result[u]);
-      if constexpr (How == Reduction::max) group.put(labels, u, winner[u]);
+  });
+  if (How == Reduction::max && first_leads && sample == 0) {
+    interpolate<S>(*row++, cell, window, offset, group, [&](auto u, V value) INLINE_LAMBDA { result[u] = value; });
+    ++sample;
+  }
+  for (; sample < batch.samples.end; ++sample) {
+    const V number(label<T>(sample));
+    interpolate<S>(*row++, cell, window, offset, group, [&](auto u, V value) INLINE_LAMBDA {
+      if constexpr (How == Reduction::mean) {
+        result[u] = result[u] + value;
+      } else if constexpr (How == Reduction::max) {
+        winner[u] = choose(native(value) > native(result[u]), number, winner[u]);
+        result[u] = choose(native(value) > native(result[u]), value, result[u]);
+      } else {
+        result[u] = choose(native_labels(winner[u]) == native_labels(number), value, result[u]);
+      }
     });
   }
+  each(group, [&](auto u) INLINE_LAMBDA {
+    group.put(values, u, result[u]);
+    if constexpr (How == Reduction::max) group.put(labels, u, winner[u]);
+  });
 }
 
 template <Reduction How, class S, class T>
 void reduce(const Batch<T> batch, const Window window, bool first_leads) {
   const int64_t channels = window.channels.size();
-  if (window.channel_stride != 1 || channels == 1) {
-    for (int64_t c = 0; c < channels; ++c) reduce_cells<How, S>(batch, window, first_leads, c, Single<T>{});
-    return;
-  }
   const int64_t readable = window.rows.table != nullptr ? batch.pitch : channels;  // A ring pads its pixels.
-  partition<T, kVectorsAtOnce>(readable, [&](auto group) INLINE_LAMBDA {
-    reduce_cells<How, S>(batch, window, first_leads, 0, group);
-  });
+  for (int cell = 0; cell < batch.cells; ++cell) {
+    if (cell % kCellsPerStep == 0) window.ahead->step();
+    if (window.channel_stride != 1 || readable == 1) {
+      for (int64_t c = 0; c < channels; ++c) reduce_cell<How, S>(batch, window, first_leads, cell, c, Single<T>{});
+    } else {
+      partition<T, kVectorsAtOnce>(readable, [&](auto group) INLINE_LAMBDA {
+        reduce_cell<How, S>(batch, window, first_leads, cell, 0, group);
+      });
+    }
+  }
 }
 
 // Cells are the inner loop: the samples of one cell land on the same pixels, and would wait for each other.
@@ -112,6 +98,7 @@ INLINE void spread_cells(const Batch<T>& batch, const Window& window, Group grou
   const SampleRow<T>* row = batch.rows;
   for (int64_t sample = batch.samples.begin; sample < batch.samples.end; ++sample, ++row) {
     const auto number = native_labels(V(label<T>(sample)));
+    if (sample < kGroupCells / kCellsPerStep) window.ahead->step();
     for (int cell = 0; cell < batch.cells; ++cell) {
       if (row->top[cell] < 0) continue;
       Values<Group> grad;
@@ -121,11 +108,10 @@ INLINE void spread_cells(const Batch<T>& batch, const Window& window, Group grou
           grad[u] = choose(native_labels(group.get(batch.labels + cell * batch.pitch, u)) == number, grad[u], V(0));
         }
       });
-      const int64_t offset = (cell & batch.part_mask) * window.part_stride;
       const int64_t left = row->left[cell] * window.pixel_stride, right = row->right[cell] * window.pixel_stride;
       const auto add_row = [&](int y, T left_weight, T right_weight) INLINE_LAMBDA {
         if (!window.owned.holds(y)) return;
-        T* pixels = static_cast<T*>(window.rows.table[y]) + offset;
+        T* pixels = static_cast<T*>(window.rows.table[y]);
         each(group, [&](auto u) INLINE_LAMBDA {
           group.put(pixels + left, u, multiply_add(V(left_weight), grad[u], group.get(pixels + left, u)));
           group.put(pixels + right, u, multiply_add(V(right_weight), grad[u], group.get(pixels + right, u)));
@@ -159,8 +145,7 @@ void SamplePooler<T>::forward(const CellGroup<T>& group, const Window& window) {
   T *values = staging_.get(2 * kGroupCells * pitch), *labels = values + size;
   SampleRow<T>* rows = rows_.get(kRowsAtOnce);
 
-  std::fill_n(values, size, how == Reduction::max ? -std::numeric_limits<T>::infinity() : 0);
-  if (how != Reduction::mean) std::fill_n(labels, size, label<T>(-1));
+  if (group.samples == 0) std::fill_n(values, size, T(0)), std::fill_n(labels, size, label<T>(-1));
   if (how == Reduction::select) read_patch(pooled_.argmax, patch, labels, pitch);
   for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
     const Batch<T> batch{rows,   block_of(group.samples, kRowsAtOnce, index), int(group.cells.size()),

@@ -18,6 +18,8 @@
 
 #define INLINE [[gnu::always_inline]] inline
 #define INLINE_LAMBDA __attribute__((always_inline))
+// Before a short loop over scalar geometry, which GCC would unroll before it could vectorise it.
+#define KEEP_LOOP _Pragma("GCC unroll 1") _Pragma("GCC ivdep")
 
 namespace regionops::inline CPU_CAPABILITY {
 
@@ -58,8 +60,15 @@ INLINE void unrolled(Body&& body) {
 
 template <class T, class S>
 INLINE Vec<T> load(const S* from) {
-  if constexpr (std::is_same_v<S, T>) {
+  if constexpr (std::is_same_v<S, T> || std::is_same_v<S, Label<T>>) {
     return Vec<T>::loadu(from);
+#if defined(CPU_CAPABILITY_AVX512)  // GCC 12 takes bytes apart one by one.
+  } else if constexpr (std::is_same_v<S, uint8_t> && std::is_same_v<T, float>) {
+    return _mm512_castsi512_ps(_mm512_cvtepu8_epi32(_mm_loadu_epi8(from)));
+#elif defined(CPU_CAPABILITY_AVX2)
+  } else if constexpr (std::is_same_v<S, uint8_t> && std::is_same_v<T, float>) {
+    return _mm256_castsi256_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+#endif
   } else if constexpr (std::is_integral_v<S>) {
     Native<Label<T>, kLanes<T>> labels;
 #pragma GCC unroll 16
@@ -74,8 +83,16 @@ INLINE Vec<T> load(const S* from) {
 
 template <class T, class D>
 INLINE void store(D* to, Vec<T> v) {
-  if constexpr (std::is_same_v<D, T>) {
+  if constexpr (std::is_same_v<D, T> || std::is_same_v<D, Label<T>>) {
     v.store(to);
+#if defined(CPU_CAPABILITY_AVX512)
+  } else if constexpr (std::is_same_v<D, uint8_t> && std::is_same_v<T, float>) {
+    _mm_storeu_epi8(to, _mm512_cvtepi32_epi8(_mm512_castps_si512(v)));
+#elif defined(CPU_CAPABILITY_AVX2)
+  } else if constexpr (std::is_same_v<D, uint8_t> && std::is_same_v<T, float>) {
+    const __m256i low_bytes = _mm256_shuffle_epi8(_mm256_castps_si256(v), _mm256_set1_epi32(0x0C080400));
+    _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(low_bytes), _mm256_extracti128_si256(low_bytes, 1)));
+#endif
   } else if constexpr (std::is_integral_v<D>) {
     const auto narrow = __builtin_convertvector(native_labels(v), Native<D, kLanes<T>>);
     std::memcpy(to, &narrow, sizeof narrow);
@@ -107,7 +124,7 @@ INLINE void copy_part(void* to, const void* from, size_t bytes, bool to_is_whole
 template <class T, class S>
 INLINE Vec<T> load(const S* from, int64_t count) {
 #ifdef CPU_CAPABILITY_AVX2
-  if constexpr (std::is_same_v<S, T>) return Vec<T>::loadu(from, count);
+  if constexpr (sizeof(S) == sizeof(T)) return Vec<T>::loadu(from, count);
 #endif
   std::array<S, kLanes<T>> whole;
   copy_part<sizeof whole>(whole.data(), from, count * sizeof(S), true);
@@ -117,7 +134,7 @@ INLINE Vec<T> load(const S* from, int64_t count) {
 template <class T, class D>
 INLINE void store(D* to, Vec<T> v, int64_t count) {
 #ifdef CPU_CAPABILITY_AVX2
-  if constexpr (std::is_same_v<D, T>) return v.store(to, count);
+  if constexpr (sizeof(D) == sizeof(T)) return v.store(to, count);
 #endif
   std::array<D, kLanes<T>> whole;
   store(whole.data(), v);
@@ -173,6 +190,21 @@ INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...> /*lan
 
 template <class T>
 using Square = std::array<Vec<T>, kLanes<T>>;
+
+struct EvenLanes {
+  static constexpr int pick(int i) { return 2 * i; }
+};
+
+// Every Stride-th element. Reads Stride whole vectors.
+template <class T, int Stride, class S>
+INLINE Vec<T> load_strided(const S* from) {
+  if constexpr (Stride == 1) {
+    return load<T>(from);
+  } else {
+    return shuffle<EvenLanes>(load_strided<T, Stride / 2>(from), load_strided<T, Stride / 2>(from + Stride / 2 * kLanes<T>),
+                              std::make_integer_sequence<int, kLanes<T>>{});
+  }
+}
 
 // The two steps of a transposition, as what makes row `Row`. Each is one instruction on x86 and on Arm.
 template <int Width, int Block, int Row>

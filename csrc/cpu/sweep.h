@@ -19,6 +19,8 @@ enum class Direction : uint8_t { forward, backward };
 struct Footprint {
   int64_t region, level, image;
   Range rows, columns;
+  int64_t pooled_image;
+  Range cells;    // Its pixels in that image of the pooled tensor.
   int64_t reads;  // How many pixel values it needs from each channel.
 };
 
@@ -28,6 +30,7 @@ struct Window {
   RowSet rows;
   int64_t pixel_stride, channel_stride, part_stride;
   Range channels;  // Within a part.
+  Lookaheads* ahead;
   Range owned;     // The rows that may be added to.
 };
 
@@ -35,6 +38,8 @@ struct Sweep {
   using Visit = std::function<void(const Footprint&, const Window&)>;
 
   std::span<const Image> levels;
+  Image pooled, argmax;
+  int64_t steps;  // How often a visit steps the window's Lookaheads.
   std::vector<Footprint> footprints;
   std::function<Visit()> make_visitor;  // Called once on each thread.
   int64_t parts = 1;                    // The channels are this many equal groups, visited together.

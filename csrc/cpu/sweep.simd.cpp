@@ -9,6 +9,7 @@ namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
 constexpr int64_t kRingBytes = 16 << 20;      // For each thread. Taller regions are read in place, or added in strips.
+constexpr int64_t kRowsAhead = 2;
 constexpr int64_t kPlanesAtOnce = 16;         // When reading NCHW in place.
 constexpr int64_t kChannelsLastBytes = 256;   // Of each pixel, when accumulating a channels-last map.
 
@@ -67,15 +68,16 @@ int64_t total_reads(Footprints footprints) {
 template <class T>
 class Ring {
  public:
-  void start(const Task& task, int64_t parts) {
+  void start(const Task& task, const Sweep& sweep) {
+    const int64_t parts = sweep.parts;
     task_ = task;
     parts_ = parts;
     part_channels_ = task.map->channels / parts;
     live_ = {};
-    int64_t tallest = 0;
+    tallest_ = 0;
     for (const Footprint& footprint : task.footprints) {
       live_ = live_.hull(rows_of(footprint));
-      tallest = greater(tallest, rows_of(footprint).size());
+      tallest_ = greater(tallest_, rows_of(footprint).size());
     }
     used_.assign(live_.size(), Range{task.map->width, 0});
     for (const Footprint& footprint : task.footprints) {
@@ -85,12 +87,20 @@ class Ring {
         used = {lesser(used.begin, footprint.columns.begin), greater(used.end, footprint.columns.end)};
       }
     }
-    part_size_ = task.map->width * task.depth;
-    T* slots = memory_.get(tallest * parts * part_size_);
+    // An odd number of vectors, or the pixels of a column would compete for one set of the cache.
+    part_size_ = (ceil_div(task.map->width * task.depth, kLanes<T>) | 1) * kLanes<T>;
+    const int64_t row_size = (parts * part_size_ / kLanes<T> | 1) * kLanes<T>;
+    T* slots = memory_.get(tallest_ * row_size);
     table_ = pointers_.get(task.map->height);
-    for (int64_t y = live_.begin, slot = 0; y < live_.end; ++y, slot = slot + 1 == tallest ? 0 : slot + 1) {
-      table_[y] = slots + slot * parts * part_size_;
+    for (int64_t y = live_.begin, slot = 0; y < live_.end; ++y, slot = slot + 1 == tallest_ ? 0 : slot + 1) {
+      table_[y] = slots + slot * row_size;
     }
+    int64_t pixels = 0;
+    for (int64_t y = live_.begin; y < live_.end; ++y) pixels += used(y).size();
+    const int64_t bytes = pixels * parts * task.channels.size() * size_of(task.map->dtype);
+    ahead_.input.clear();
+    ahead_.input.set_pace(bytes + bytes / 4, std::ssize(task.footprints) * sweep.steps);
+    fetches_map_ = Lookahead::pays_for(*task.map);
   }
 
   Range rows_of(const Footprint& footprint) const {
@@ -98,11 +108,15 @@ class Ring {
     return {greater(footprint.rows.begin, task_.rows.begin), lesser(footprint.rows.end, task_.rows.end)};
   }
 
-  Window window() const {
-    return {{tile_of<T>(nullptr, 0), table_}, task_.depth, 1, part_size_, task_.channels, task_.rows};
+  Range live() const { return live_; }
+  int64_t tallest() const { return tallest_; }
+
+  Window window() {
+    return {{tile_of<T>(nullptr, 0), table_}, task_.depth, 1, part_size_, task_.channels, &ahead_, task_.rows};
   }
 
   void load(int64_t y) {
+    expect(y + kRowsAhead);
     if (task_.channels.size() < task_.depth) clear(y);
     for (int64_t part = 0; part < parts_ && !used(y).empty(); ++part) {
       read_patch(*task_.map, patch(part, y, used(y)), at(part, y), task_.depth);
@@ -117,6 +131,7 @@ class Ring {
 
   // Writes a whole row of the map.
   void flush(int64_t y) {
+    expect(y + kRowsAhead);
     const Range columns = used(y);
     for (int64_t part = 0; part < parts_; ++part) {
       fill_patch(*task_.map, patch(part, y, {0, columns.begin}), 0);
@@ -133,6 +148,11 @@ class Ring {
   }
 
  private:
+  void expect(int64_t y) {
+    if (!fetches_map_ || y >= live_.end) return;
+    for (int64_t part = 0; part < parts_; ++part) ahead_.input.push(*task_.map, patch(part, y, used(y)));
+  }
+
   Range used(int64_t y) const {
     const Range columns = used_[y - live_.begin];
     if (columns.empty()) return {};
@@ -151,7 +171,9 @@ class Ring {
   }
 
   Task task_{};
-  int64_t parts_ = 1, part_channels_ = 0, part_size_ = 0;
+  int64_t parts_ = 1, part_channels_ = 0, part_size_ = 0, tallest_ = 0;
+  Lookaheads ahead_;
+  bool fetches_map_ = false;
   Range live_;
   std::vector<Range> used_;
   Scratch<T> memory_;
@@ -159,33 +181,50 @@ class Ring {
   void** table_ = nullptr;
 };
 
-Window window_in_place(const Task& task, int64_t parts) {
+Window window_in_place(const Task& task, int64_t parts, Lookaheads& ahead) {
   const Image& map = *task.map;
   const Matrix rows{map + map.offset(task.image, task.channels.begin, 0), map.width * map.pixel_stride()};
   const int64_t part_stride = map.channels / parts * map.channel_stride();
-  return {{rows}, map.pixel_stride(), map.channel_stride(), part_stride, task.channels, {}};
+  return {{rows}, map.pixel_stride(), map.channel_stride(), part_stride, task.channels, &ahead, {}};
+}
+
+// Visits footprint i, while the pooled pixels of the next are fetched.
+void visit_one(const Sweep& sweep, const Task& task, size_t i, const Window& window, const Sweep::Visit& visit) {
+  if (i + 1 < task.footprints.size() && Lookahead::pays_for(sweep.pooled)) {
+    const Footprint& next = task.footprints[i + 1];
+    Lookahead& ahead = window.ahead->output;
+    ahead.clear();
+    const Patch patch{next.pooled_image, task.channels, next.cells};
+    int64_t bytes = ahead.push(sweep.pooled, patch);
+    if (sweep.argmax.present()) bytes += ahead.push(sweep.argmax, patch);
+    ahead.set_pace(bytes, sweep.steps);
+  }
+  visit(task.footprints[i], window);
 }
 
 template <class T>
-void read_task(const Task& task, int64_t parts, Ring<T>& ring, const Sweep::Visit& visit) {
+void read_task(const Sweep& sweep, const Task& task, Ring<T>& ring, const Sweep::Visit& visit) {
   if (task.depth == 0) {
-    const Window window = window_in_place(task, parts);
-    for (const Footprint& footprint : task.footprints) visit(footprint, window);
+    Lookaheads ahead;
+    const Window window = window_in_place(task, sweep.parts, ahead);
+    for (size_t i = 0; i < task.footprints.size(); ++i) visit_one(sweep, task, i, window, visit);
     return;
   }
-  ring.start(task, parts);
+  ring.start(task, sweep);
   const Window window = ring.window();
   int64_t loaded = 0;
-  for (const Footprint& footprint : task.footprints) {
-    const Range rows = ring.rows_of(footprint);
-    for (loaded = greater(loaded, rows.begin); loaded < rows.end; ++loaded) ring.load(loaded);
-    visit(footprint, window);
+  for (size_t i = 0; i < task.footprints.size(); ++i) {
+    // Keeping the ring full paces the loads evenly.
+    const Range rows = ring.rows_of(task.footprints[i]);
+    const int64_t end = rows.empty() ? 0 : lesser(rows.begin + ring.tallest(), ring.live().end);
+    for (loaded = greater(loaded, rows.begin); loaded < end; ++loaded) ring.load(loaded);
+    visit_one(sweep, task, i, window, visit);
   }
 }
 
 template <class T>
-void accumulate_task(const Task& task, int64_t parts, Ring<T>& ring, const Sweep::Visit& visit) {
-  ring.start(task, parts);
+void accumulate_task(const Sweep& sweep, const Task& task, Ring<T>& ring, const Sweep::Visit& visit) {
+  ring.start(task, sweep);
   const Window window = ring.window();
   Range open{task.rows.begin, task.rows.begin};
   const auto close_before = [&](int64_t y) {
@@ -194,12 +233,12 @@ void accumulate_task(const Task& task, int64_t parts, Ring<T>& ring, const Sweep
     ring.flush_zeros({open.begin, y});
     open = {y, y};
   };
-  for (const Footprint& footprint : task.footprints) {
-    const Range rows = ring.rows_of(footprint);
+  for (size_t i = 0; i < task.footprints.size(); ++i) {
+    const Range rows = ring.rows_of(task.footprints[i]);
     if (rows.empty()) continue;
     close_before(rows.begin);
     for (; open.end < rows.end; ++open.end) ring.clear(open.end);
-    visit(footprint, window);
+    visit_one(sweep, task, i, window, visit);
   }
   close_before(task.rows.end);
 }
@@ -209,7 +248,7 @@ void run_tasks(const Sweep& sweep, const std::vector<Task>& tasks, int64_t threa
   parallel_workers(std::ssize(tasks), threads, [&](TaskQueue& queue) {
     Ring<T> ring;
     const Sweep::Visit visit = sweep.make_visitor();
-    for (int64_t task = 0; queue.pop(task);) run(tasks[task], sweep.parts, ring, visit);
+    for (int64_t task = 0; queue.pop(task);) run(sweep, tasks[task], ring, visit);
   });
 }
 

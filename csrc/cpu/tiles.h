@@ -53,7 +53,4 @@ void write_patch(const Image& image, const Patch& patch, const T* tile, int64_t 
 inline constexpr int kAllBits = 0xFF;
 void fill_patch(const Image& image, const Patch& patch, int byte);
 
-// Starts loading a patch that will be needed soon.
-void prefetch_patch(const Image& image, const Patch& patch);
-
 }  // namespace regionops::inline CPU_CAPABILITY

@@ -114,10 +114,4 @@ void fill_patch(const Image& image, const Patch& patch, int byte) {
   for_each_piece(image, patch, [&](char* start, int64_t bytes) { std::memset(start, byte, bytes); });
 }
 
-void prefetch_patch(const Image& image, const Patch& patch) {
-  for_each_piece(image, patch, [](const char* start, int64_t bytes) {
-    for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(start + byte, 0, 2);
-  });
-}
-
 }  // namespace regionops::inline CPU_CAPABILITY

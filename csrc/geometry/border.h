@@ -8,24 +8,30 @@ namespace regionops {
 inline constexpr int kSides = 4;  // Top, left, bottom, right.
 
 template <class T>
-HOST_DEVICE bool is_finite_box(const T* box) {
-  return std::isfinite(box[0]) && std::isfinite(box[1]) && std::isfinite(box[2]) && std::isfinite(box[3]);
-}
+struct BoxCorners {
+  T x1, y1, x2, y2;
 
-// The pool_size + 1 samples along one side of the box (x1, y1, x2, y2).
+  HOST_DEVICE static BoxCorners at(const T* row) { return {row[0], row[1], row[2], row[3]}; }
+
+  // 0 if the box is finite, and NaN if not.
+  HOST_DEVICE T poison() const { return (x1 - x1) + (y1 - y1) + (x2 - x2) + (y2 - y2); }
+  HOST_DEVICE bool finite() const { return poison() == 0; }
+};
+
+// The pool_size + 1 samples along one side of a box. If the box is not finite, they all miss the map.
 template <class T>
 struct Border {
   Point<T> from, to, step;
 
   HOST_DEVICE Border(Point<T> first, Point<T> last, Point<T> stride) : from(first), to(last), step(stride) {}
-  HOST_DEVICE Border(const T* box, int side, int pool_size)
-      : from{box[side < 2 ? 1 : 3], box[side < 2 ? 0 : 2]},
-        to{box[side == 1 || side == 2 ? 3 : 1], box[side == 1 || side == 2 ? 0 : 2]},
+  HOST_DEVICE Border(BoxCorners<T> box, int side, int pool_size)
+      : from{(side < 2 ? box.y1 : box.y2) + box.poison(), side < 2 ? box.x1 : box.x2},
+        to{((side + 1) & 2 ? box.y2 : box.y1) + box.poison(), (side + 1) & 2 ? box.x1 : box.x2},
         step{(to.y - from.y) / T(pool_size), (to.x - from.x) / T(pool_size)} {}
 
   // The last sample is the corner itself: rounding must not carry it over the edge of the map.
   HOST_DEVICE Point<T> at(int t, int pool_size) const {
-    const Point<T> along{from.y + T(t) * step.y, from.x + T(t) * step.x};
+    Point<T> along{from.y + T(t) * step.y, from.x + T(t) * step.x};
     return {t == pool_size ? to.y : along.y, t == pool_size ? to.x : along.x};
   }
 

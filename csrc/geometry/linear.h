@@ -53,7 +53,7 @@ struct BilinearTap {
 
 template <class W, class T>
 HOST_DEVICE BilinearTap<W> bilinear_tap(Point<T> at, int height, int width) {
-  const LinearTap<T> y = linear_tap(at.y, height), x = linear_tap(at.x, width);
+  LinearTap<T> y = linear_tap(at.y, height), x = linear_tap(at.x, width);
   const W fy = W(y.frac), fx = W(x.frac);
   return {y.lo,          y.hi,          x.lo,    x.hi, (1 - fy) * (1 - fx), (1 - fy) * fx,
           fy * (1 - fx), fy * fx, static_cast<bool>(y.inside & x.inside)};

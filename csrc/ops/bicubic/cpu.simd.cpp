@@ -31,15 +31,16 @@ struct ColumnBlock {
 template <class T>
 class Resizer {
   using Passes = BandPasses<T>;
+  using Workspace = TileWorkspace<T>;
 
  public:
   explicit Resizer(const BicubicResize& job)
-      : tiles_{job.from, job.to},
+      : tiles_(RowTiles::between<T>(job.from, job.to)),
         depth_(job.from.depth()),
         vertical_first_(job.to.height <= job.from.height),
         y_(band_of<T>(job.y, job.transposed, &memory_)) {
     const Band<T> x = band_of<T>(job.x, job.transposed, &memory_);
-    const int64_t width = tiles_.tile_width<T>();
+    const int64_t width = tiles_.tile_width;
     for (int64_t index = 0; index * width < job.to.width; ++index) {
       const Range outputs = block_of(job.to.width, width, index);
       Band<T> band = x.slice(outputs);
@@ -66,17 +67,13 @@ class Resizer {
   }
 
  private:
-  struct Workspace {
-    Scratch<T> tile, turned;
-  };
-
   void shrink(Range rows, const ColumnBlock<T>& block, Workspace& workspace) const {
     const Image &from = tiles_.from, &to = tiles_.to;
     const int64_t pitch = round_up(block.inputs.size * depth_, kLanes<T>);
     const Matrix tile = tile_of(workspace.tile.get(rows.size() * pitch), pitch);
     tiles_.for_each_plane(rows, [&](int64_t plane, Range within) {
       Passes::vertical(y_, within, {RowTiles::at(from, plane * from.height, 0)}, block.inputs.runs, depth_,
-                       tile.row(plane * to.height + within.begin - rows.begin));
+                       tile.row(plane * to.height + within.begin - rows.begin), workspace.ahead);
     });
     Passes::horizontal(block.band, tile, rows.size(), block.inputs.size, depth_,
                        RowTiles::at(to, rows.begin, block.outputs.begin), workspace.turned);
@@ -92,7 +89,7 @@ class Resizer {
     const Range all{0, block.outputs.size()};
     tiles_.for_each_plane(rows, [&](int64_t plane, Range within) {
       Passes::vertical(y_, within, {tile, nullptr, sources.begin - plane * from.height}, {&all, 1}, depth_,
-                       RowTiles::at(to, plane * to.height + within.begin, block.outputs.begin));
+                       RowTiles::at(to, plane * to.height + within.begin, block.outputs.begin), workspace.ahead);
     });
   }
 

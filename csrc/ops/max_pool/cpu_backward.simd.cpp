@@ -2,10 +2,12 @@
 //
 // A task owns a strip of rows in a few planes and adds, in row order, the outputs whose windows reach it.
 #include <atomic>
+#include <tuple>
 #include <vector>
 
 #include "core/error.h"
 #include "cpu/lanes.h"
+#include "cpu/lookahead.h"
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
 #include "cpu/tiles.h"
@@ -15,7 +17,7 @@ namespace regionops {
 namespace {
 
 constexpr int64_t kPlanesAtOnce = 4;  // Neighbours often share a winner; other planes hide the wait for it.
-constexpr int64_t kStripNumbers = 2048, kChunkNumbers = 512;
+constexpr int64_t kStripNumbers = 8192, kChunkNumbers = 512, kStepNumbers = 128;
 
 // Turns the indices of a few rows of outputs into pixels, or -1.
 class Decoder {
@@ -59,16 +61,21 @@ class Decoder {
     const auto step_y = unsigned(job_.y.dilation), step_x = unsigned(job_.x.dilation);
     const unsigned top = job_.y.position(rows.begin, 0), reciprocal = (1U << 16) / kernel_x + 1;
     const int64_t count = rows.size() * row_size_;
-    unsigned bad = 0;
-#pragma omp simd reduction(| : bad)
-    for (int64_t i = 0; i < count; ++i) {
-      const unsigned tap = taps[i], row = tap * reciprocal >> 16;
-      const unsigned y = top + tops[i] + row * step_y, x = lefts[i] + (tap - row * kernel_x) * step_x;
-      const bool real = (row < kernel_y) & (y < height) & (x < width);
-      pixels[i] = real ? int(y * width + x) : -1;
-      bad |= real ? 0 : tap ^ UINT8_MAX;
-    }
-    return bad == 0;
+    using Numbers = Native<unsigned, kLanes<float>>;
+    const auto numbers = [](Vec<float> v) INLINE_LAMBDA { return std::bit_cast<Numbers>(v); };
+    Numbers bad{};
+    partition<float>(count, [&](auto group) INLINE_LAMBDA {
+      const Numbers tap = numbers(group.get(taps, 0)), row = tap * reciprocal >> 16;
+      const Numbers y = top + numbers(group.get(tops, 0)) + row * step_y;
+      const Numbers x = numbers(group.get(lefts, 0)) + (tap - row * kernel_x) * step_x;
+      const auto real = (row < kernel_y) & (y < height) & (x < width);
+      group.put(pixels, 0, std::bit_cast<Vec<float>>(real ? y * width + x : ~Numbers{}));
+      // Spare lanes have no window, and must not count.
+      bad |= real ? Numbers{} : (tap ^ UINT8_MAX) & numbers(group.live());
+    });
+    unsigned any = 0;
+    for (int lane = 0; lane < kLanes<float>; ++lane) any |= bad[lane];
+    return any == 0;
   }
 
   bool decode_pixels(int64_t plane, Range rows, int* pixels) const {
@@ -78,7 +85,6 @@ class Decoder {
     for (int64_t row = rows.begin; row < rows.end; ++row, indices += count, pixels += count) {
       const Range reach = job_.y.reach({row, row + 1});
       const int64_t begin = reach.begin * job_.x.inputs, end = reach.end * job_.x.inputs;
-#pragma omp simd reduction(| : stray)
       for (int64_t i = 0; i < count; ++i) {
         pixels[i] = int(indices[i]);
         stray |= (indices[i] >= begin) & (indices[i] < end) ? 0 : ~indices[i];
@@ -123,36 +129,50 @@ void for_each_chunk(const MaxPooling& job, const Decoder& decoder, Body&& body) 
   });
 }
 
-// `planes` arrays each, `pitch` apart.
+// The outputs of one plane, and the sums of its pixels `owned`.
 template <class T>
 struct Scatter {
   const int* pixels;
-  int64_t pixels_pitch;
   const T* grads;
-  int64_t grads_pitch;
   T* sums;
-  int64_t sums_pitch;
-  Range owned;  // The pixels that `sums` holds.
-
-  template <int Planes>
-  INLINE void add(int64_t i, int64_t depth, int64_t c) const {
-    unrolled<Planes>([&](auto p) INLINE_LAMBDA {
-      const auto pixel = uint64_t(pixels[p * pixels_pitch + i] - owned.begin);
-      if (pixel < uint64_t(owned.size())) [[likely]] sums[p * sums_pitch + pixel * depth + c] += grads[p * grads_pitch + i];
-    });
-  }
 };
 
-template <class T>
-void scatter(const Scatter<T> chunk, int64_t planes, int64_t count, int64_t depth) {
-  if (depth == 1) {
-    return for_each_run<kPlanesAtOnce>(planes, [&](int64_t /*first*/, auto together) INLINE_LAMBDA {
-      for (int64_t i = 0; i < count; ++i) chunk.template add<decltype(together)::value>(i, 1, 0);
+template <int Planes, class T>
+[[gnu::noinline]] void scatter_planes(const Scatter<T>* from, Range span, Range owned) {
+  std::array<Scatter<T>, Planes> planes;
+  unrolled<Planes>([&](auto p) INLINE_LAMBDA { planes[p] = from[p]; });
+  const auto first = unsigned(owned.begin), count = unsigned(owned.size());
+  for (int64_t i = span.begin; i < span.end; ++i) {
+    unrolled<Planes>([&](auto p) INLINE_LAMBDA {
+      const unsigned pixel = planes[p].pixels[i] - first;
+      if (pixel < count) [[likely]] planes[p].sums[pixel] += planes[p].grads[i];
     });
   }
-  for (int64_t i = 0; i < count; i += depth) {
+}
+
+template <class T>
+[[gnu::noinline]] void scatter_pixel(const Scatter<T> plane, int64_t at, int64_t depth, Range owned) {
+  const auto first = unsigned(owned.begin), count = unsigned(owned.size());
 #pragma GCC unroll 4
-    for (int64_t c = 0; c < depth; ++c) chunk.template add<1>(i + c, depth, c);
+  for (int64_t c = 0; c < depth; ++c) {
+    const unsigned pixel = plane.pixels[at + c] - first;
+    if (pixel < count) [[likely]] plane.sums[pixel * depth + c] += plane.grads[at + c];
+  }
+}
+
+template <class T>
+void scatter(const Scatter<T>* planes, int64_t plane_count, int64_t count, int64_t depth, Range owned, Lookaheads& ahead) {
+  const int64_t step = round_up(kStepNumbers / plane_count, depth);
+  for (int64_t first = 0; first < count; first += step) {
+    ahead.step();
+    const Range span{first, lesser(first + step, count)};
+    if (depth > 1) {
+      for (int64_t i = span.begin; i < span.end; i += depth) scatter_pixel(planes[0], i, depth, owned);
+    } else {
+      for_each_run<kPlanesAtOnce>(plane_count, [&](int64_t /*first*/, auto together) INLINE_LAMBDA {
+        scatter_planes<decltype(together)::value>(planes, span, owned);
+      });
+    }
   }
 }
 
@@ -160,6 +180,19 @@ template <class T>
 class StripAdder {
  public:
   StripAdder(const MaxPooling& job, const Decoder& decoder) : job_(job), decoder_(decoder) {}
+
+  // Fetches what a later call will need, during the next.
+  void expect(Range planes, Range rows, Range outputs) {
+    const auto push = [&](Lookahead& ahead, const Image& image, Range part) {
+      const int64_t row = image.width * image.depth();
+      return ahead.push({image + (planes.begin * image.height + part.begin) * row, image.height * row}, planes.size(), part.size() * row);
+    };
+    const int64_t steps = planes.size() * outputs.size() * decoder_.row_size() / kStepNumbers;
+    ahead_.input.clear();
+    ahead_.output.clear();
+    ahead_.input.set_pace(push(ahead_.input, job_.indices, outputs) + push(ahead_.input, job_.pooled, outputs), steps);
+    ahead_.output.set_pace(push(ahead_.output, job_.input, rows), steps);
+  }
 
   // Returns whether all the indices stayed within the rows of their windows.
   bool run(Range planes, Range rows, Range outputs) {
@@ -182,7 +215,9 @@ class StripAdder {
         const Matrix widened = tile_of(grads_.get(planes.size() * chunk_size), count);
         copy_matrix<T>(std::exchange(grads, widened), widened, planes.size(), count);
       }
-      scatter<T>({pixels, count, grads.as<T>(), grads.pitch, sums.as<T>(), sums.pitch, owned}, planes.size(), count, depth);
+      std::array<Scatter<T>, kPlanesAtOnce> each_plane{};
+      for (int64_t p = 0; p < planes.size(); ++p) each_plane[p] = {pixels + p * count, grads.row(p).as<T>(), sums.row(p).as<T>()};
+      scatter(each_plane.data(), planes.size(), count, depth, owned, ahead_);
     }
     if (!in_place) copy_matrix<T>(sums, target, planes.size(), size);
     return local;
@@ -193,23 +228,28 @@ class StripAdder {
   const Decoder& decoder_;
   Scratch<T> sums_, grads_;
   Scratch<int> pixels_;
+  Lookaheads ahead_;
 };
 
 // Returns whether the result is complete, which it is not if an index left the rows of its window.
 template <class T>
 bool add_in_strips(const MaxPooling& job, const Decoder& decoder, int64_t strip) {
-  const int64_t together = job.input.depth() == 1 ? kPlanesAtOnce : 1, strips = ceil_div(job.y.inputs, strip);
+  const int64_t together = job.input.depth() == 1 && (job.x.stride == 1 || job.input.pixels() < kChunkNumbers) ? kPlanesAtOnce : 1, strips = ceil_div(job.y.inputs, strip);
   std::atomic<bool> local = true;
   const int64_t groups = ceil_div(job.input.planes(), together);
   parallel_blocks(groups * strips, job.input.numel() + 4 * job.pooled.numel(), [&](Range block) {
     StripAdder<T> adder(job, decoder);
-    for (int64_t i = block.begin; i < block.end; ++i) {
+    const auto part = [&](int64_t i) {
       const Range rows = block_of(job.y.inputs, strip, i % strips);
       Range outputs = job.y.windows_over(rows);
       // Every output is visited by some strip, if only to be checked.
       outputs.begin = rows.begin == 0 ? 0 : lesser(outputs.begin, job.y.windows_over({0, rows.begin}).end);
       if (rows.end == job.y.inputs) outputs.end = job.y.outputs;
-      if (!adder.run(block_of(job.input.planes(), together, i / strips), rows, outputs)) local = false;
+      return std::tuple(&adder, block_of(job.input.planes(), together, i / strips), rows, outputs);
+    };
+    for (int64_t i = block.begin; i < block.end; ++i) {
+      if (i + 1 < block.end && Lookahead::pays_for(job.input)) std::apply(&StripAdder<T>::expect, part(i + 1));
+      if (!std::apply(&StripAdder<T>::run, part(i))) local = false;
     }
   });
   return local || strips == 1;

@@ -63,14 +63,14 @@ class PointIndex {
     const PointGrid grid = grid_;
     const Samples samples = scene_.point_samples;
     if (samples.listed != nullptr) {
-#pragma omp simd
+KEEP_LOOP
       for (int64_t i = points.begin; i < points.end; ++i) slots[i] = grid.slot_of(xyz[3 * i], xyz[3 * i + 1], samples.listed[i]);
       return;
     }
     for (int64_t sample = samples[points.begin]; sample * samples.run < points.end; ++sample) {
       const int64_t begin = greater(points.begin, sample * samples.run);
       const int64_t end = lesser(points.end, (sample + 1) * samples.run);
-#pragma omp simd
+KEEP_LOOP
       for (int64_t i = begin; i < end; ++i) slots[i] = grid.slot_of(xyz[3 * i], xyz[3 * i + 1], sample);
     }
   }
@@ -121,27 +121,24 @@ class PointIndex {
 
   template <class Hit>
   INLINE void search_chunk(int64_t r, VoxelGrid voxels, int64_t first, int64_t count, Hit&& hit) const {
-    const Box3d<G> box = boxes_[r];
+    Box3d<G> box = boxes_[r];
     const G *x = &x_[first], *y = &y_[first], *z = &z_[first];
-    std::array<int, kChunk> ix, iy, iz;
-    static constexpr auto kBits = [] {
-      std::array<unsigned, kChunk> bits{};
-      for (int i = 0; i < kChunk; ++i) bits[i] = 1U << i;
-      return bits;
-    }();
-    unsigned inside = 0;
-#pragma omp simd reduction(| : inside)
+    std::array<int, kChunk> ix, iy, iz, flags;
+KEEP_LOOP
     for (int i = 0; i < kChunk; ++i) {
-      const auto local = box.local(x[i], y[i], z[i]);
-      const Voxel voxel = box.voxel(local, voxels);
-      inside |= kBits[i] & -unsigned(box.holds(local));
+      auto local = box.local(x[i], y[i], z[i]);
+      Voxel voxel = box.voxel(local, voxels);
+      flags[i] = box.holds(local) ? 1 : 0;
       ix[i] = voxel.x, iy[i] = voxel.y, iz[i] = voxel.z;
     }
     const Samples samples = scene_.point_samples;
     const int64_t sample = scene_.box_samples[r];
     const Range own{sample * samples.run, (sample + 1) * samples.run};
-    for (inside &= (1U << count) - 1; inside != 0; inside &= inside - 1) {
-      const int i = std::countr_zero(inside);
+    std::array<int, kChunk> inside;
+    int found = 0;
+    for (int i = 0; i < kChunk; ++i) inside[found] = i, found += flags[i] & int(i < count);
+    for (int next = 0; next < found; ++next) {
+      const int i = inside[next];
       const int64_t point = points_[first + i];
       if (samples.listed != nullptr ? samples.listed[point] == sample : own.holds(point)) {
         hit(point, Voxel{ix[i], iy[i], iz[i]});

@@ -52,12 +52,7 @@ template <class T, class G>
 void pool_box(const RoiPooling& job, Direction direction, const PlacedRoi<G>& box, int64_t k, const Window& window,
               SamplePooler<T>& pooler) {
   const int64_t bins = job.pooled.pixels();
-  if (!box.roi.finite) {
-    const Patch all{k, window.channels, {0, bins}};
-    fill_patch(job.pooled, all, kAllBits);
-    if (job.reduction == Reduction::max && job.argmax.present()) fill_patch(job.argmax, all, kAllBits);
-    return;
-  }
+  if (!box.roi.finite) return pooler.poison({k, window.channels, {0, bins}});
   for (int64_t index = 0; index * kGroupCells < bins; ++index) {
     const Range cells = block_of(bins, kGroupCells, index);
     const BinGroup<T, G> geometry(box, cells, job.sampling.bins_x);
@@ -69,7 +64,7 @@ void pool_box(const RoiPooling& job, Direction direction, const PlacedRoi<G>& bo
 
 template <class T, class G>
 void pool_all(const RoiPooling& job, Direction direction) {
-  Sweep sweep{job.maps};
+  Sweep sweep{job.maps, job.pooled, job.argmax, job.pooled.pixels() / kCellsPerStep};
   sweep.vectors = 4;
   std::vector<PlacedRoi<G>> boxes;
   for (int64_t k = 0; k < job.pooled.batch && job.pooled.pixels() > 0; ++k) {
@@ -77,7 +72,7 @@ void pool_all(const RoiPooling& job, Direction direction) {
     auto reach = box.roi.reach({0, job.pooled.height}, {0, job.pooled.width}, box.height, box.width);
     if (reach.empty()) reach = {};
     const int64_t samples = clamped<int64_t>(box.roi.samples(), 1, kMaxSamplesCounted);
-    sweep.footprints.push_back({k, box.level, box.image, reach.rows, reach.columns, 4 * samples * job.pooled.pixels()});
+    sweep.footprints.push_back({k, box.level, box.image, reach.rows, reach.columns, k, {0, job.pooled.pixels()}, 4 * samples * job.pooled.pixels()});
   }
   sweep.make_visitor = [&]() -> Sweep::Visit {
     auto pooler = std::make_shared<SamplePooler<T>>(Pooled{job.pooled, job.argmax, job.reduction, false, 1});
@@ -91,8 +86,7 @@ void pool_all(const RoiPooling& job, Direction direction) {
 }  // namespace
 
 void pool_samples(const RoiPooling& job, Direction direction) {
-  if (job.pooled.dtype == DType::float64) return pool_all<double, double>(job, direction);
-  dispatch_real(job.rois.dtype, [&]<class G>() { pool_all<float, G>(job, direction); });
+  dispatch_sums_and_geometry(job.pooled.dtype, job.rois.dtype, [&]<class T, class G>() { pool_all<T, G>(job, direction); });
 }
 
 }  // namespace regionops::inline CPU_CAPABILITY

@@ -56,7 +56,7 @@ class Plan {
     const PlacedRoi<G> box(job, k);
     Band<T> y = band_of<T>(box.roi.y, job.sampling.bins_y, box.height, memory);
     Band<T> x = band_of<T>(box.roi.x, job.sampling.bins_x, box.width, memory);
-    Footprint footprint{k, box.level, box.image, y.reach(), x.reach(), 0};
+    Footprint footprint{k, box.level, box.image, y.reach(), x.reach(), k, {0, job.pooled.pixels()}, 0};
     if (footprint.rows.empty() || footprint.columns.empty()) footprint.rows = footprint.columns = {};
     auto columns = x.compact(BandPasses<T>::cheap_gap(job.pooled.channels));
     footprint.reads = y.tap_count() * columns.size + job.pooled.pixels();
@@ -99,7 +99,7 @@ class BoxPooler {
       read_patch(pooled_, source, bins, depth);
       Passes::horizontal(box.x, tile_of(bins, pooled_.width * depth), rows.size(), pooled_.width, depth,
                          tile_of(columns, pitch), turned_);
-      Passes::vertical_transposed(box.y, rows, columns, pitch, box.columns.runs, depth, window.rows, window.owned);
+      Passes::vertical_transposed(box.y, rows, columns, pitch, box.columns.runs, depth, window.rows, window.owned, *window.ahead);
     });
   }
 
@@ -125,7 +125,7 @@ class BoxPooler {
                    const Patch& target) {
     const int64_t depth = window.pixel_stride;
     const Matrix summed = tile_of(columns, box.columns.size * depth);
-    Passes::vertical(box.y, rows, window.rows, box.columns.runs, depth, summed);
+    Passes::vertical(box.y, rows, window.rows, box.columns.runs, depth, summed, *window.ahead);
     const bool direct = depth == pooled_.channels && (pooled_.channels_last || depth == 1);
     const Matrix result{direct ? matrix_of(pooled_, target) : tile_of(bins, 0), pooled_.width * depth};
     Passes::horizontal(box.x, summed, rows.size(), box.columns.size, depth, result, turned_);
@@ -152,7 +152,7 @@ class BoxPooler {
 
 void pool_separably(const RoiPooling& job, Direction direction) {
   dispatch_real(job.pooled.dtype, [&]<class T>() {
-    Sweep sweep{job.maps};
+    Sweep sweep{job.maps, job.pooled, {}, job.pooled.height};
     const Plan<T> plan(job, direction, sweep.footprints);
     sweep.make_visitor = [&]() -> Sweep::Visit {
       const auto pass = direction == Direction::forward ? &BoxPooler<T>::forward : &BoxPooler<T>::backward;

@@ -45,7 +45,7 @@ class HitList {
     bool first, last;
   };
 
-  std::span<const Entry> expand(const VoxelPooling& job, Range voxels) {
+  std::span<const Entry> expand(const VoxelPooling job, Range voxels) {
     if (voxels.empty()) return {};
     const int64_t most = job.hits_of(voxels.end - 1).end - job.hits_of(voxels.begin).begin;
     Entry *const begin = entries_.get(most + kAlways), *end = begin;
@@ -65,17 +65,26 @@ class HitList {
   Scratch<Entry> entries_;
 };
 
+constexpr int64_t kHitsAhead = 24;
+
+// `row` may be -1.
+template <class S>
+INLINE void prefetch_row(const S* table, int64_t row, int64_t channels, int64_t channel = 0) {
+  __builtin_prefetch(table + greater<int64_t>(row, 0) * channels + channel);
+}
+
 template <class T>
 INLINE auto all_lanes_if(bool condition) {
   return native_labels(Vec<T>(label<T>(-int64_t{condition}))) < 0;
 }
 
 template <Reduction How, class S, class T, class Group>
-INLINE void pool_hits(const VoxelPooling& job, std::span<const HitList::Entry> entries, Group group) {
+INLINE void pool_hits(const VoxelPooling job, std::span<const HitList::Entry> entries, Group group) {
   const Vec<T> zero(0), lowest(-std::numeric_limits<T>::infinity());
   const int64_t channels = job.channels;
   Values<Group> running;
   for (const HitList::Entry& entry : entries) {
+    prefetch_row(job.features.as<const S>(), job.points[lesser(entry.hit + kHitsAhead, job.hits - 1)], channels, group.first);
     const S* features = job.features.as<const S>() + job.points[entry.hit] * channels;
     S* pooled = job.pooled.as<S>() + entry.row * channels;
     const auto restart = all_lanes_if<T>(entry.first);
@@ -93,7 +102,7 @@ INLINE void pool_hits(const VoxelPooling& job, std::span<const HitList::Entry> e
         group.put(pooled, u, running[u]);
       } else {
         running[u] = choose(restart, value, running[u] + value);
-        group.put(pooled, u, running[u] / Vec<T>(T(entry.count)));
+        group.put(pooled, u, job.offsets != nullptr ? running[u] / Vec<T>(T(entry.count)) : value);
       }
     });
   }
@@ -140,7 +149,7 @@ void pool(const VoxelPooling job, Range rows) {
 // Adds, in the order of the hits, the gradients of the points `owned`.
 template <class S, class T = Acc<S>>
 void gather_gradients(const VoxelPooling job, Range owned) {
-  constexpr int64_t kVoxelsAtOnce = 512;
+  constexpr int64_t kVoxelsAtOnce = 2048;
   const int64_t channels = job.channels, size = owned.size() * channels;
   const Buffer target = job.features + owned.begin * channels;
   Scratch<T> wide;
@@ -157,14 +166,16 @@ void gather_gradients(const VoxelPooling job, Range owned) {
       count += uint64_t(job.points[entry.hit] - owned.begin) < uint64_t(owned.size());
     }
     for (int64_t i = 0; i < count; ++i) {
-      const HitList::Entry& entry = *own[i];
+      const HitList::Entry &entry = *own[i], &later = *own[lesser(i + kHitsAhead, count - 1)];
+      prefetch_row(job.pooled.as<const S>(), later.row, channels);
+      prefetch_row(sums, job.points[later.hit] - owned.begin, channels);
       const S* grads = job.pooled.as<const S>() + entry.row * channels;
       T* sum = sums + (job.points[entry.hit] - owned.begin) * channels;
       partition<T>(channels, [&](auto group) INLINE_LAMBDA {
         Vec<T> grad = group.get(grads, 0);
         if (job.reduction == Reduction::select) {
           grad = choose(native_labels(group.get(job.winners + entry.hit * channels, 0)) != 0, grad, Vec<T>(0));
-        } else {
+        } else if (job.offsets != nullptr) {
           grad = grad / Vec<T>(T(entry.count));
         }
         group.put(sum, 0, group.get(sum, 0) + grad);

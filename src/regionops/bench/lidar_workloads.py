@@ -65,7 +65,7 @@ def roipoint(
     rois, pts = _scene(setting, shape, boxes, extent)
     return Workload(
         [setting.noise(shape)],
-        lambda x: regionops.roipoint_pool3d(pts[None], x[None], rois[None], samples)[0][0],
+        lambda x: regionops.roipoint_pool3d(pts[None], x.unsqueeze(0), rois[None], samples)[0].squeeze(0),
         [stock("baseline", lambda x: baselines.roipoint_pool3d(pts, x, rois, samples))],
         sparse_features=True,
         geometry_bytes=pts.nbytes,

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "cpu/tiles.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+
+// Fetches rectangles that will be needed soon, a few cache lines at each step of a loop that computes.
+// Otherwise memory idles while a tile is computed, and the core idles while the next is moved.
+class Lookahead {
+ public:
+  // Smaller tensors are likely to be in cache already.
+  static bool pays_for(const Image& image) { return image.numel() * size_of(image.dtype) > (4 << 20); }
+
+  // Both return about how many bytes they queued.
+  int64_t push(const Matrix& matrix, int64_t rows, int64_t columns) {
+    if (rows <= 0 || columns <= 0) return 0;
+    if (columns == matrix.pitch) columns *= std::exchange(rows, 1);
+    if (end_ - begin_ == kCapacity) ++begin_;
+    const int64_t size = size_of(matrix.dtype), skew = reinterpret_cast<intptr_t>(matrix.data) % kLine;
+    const char* start = matrix.as<const char>();
+    queue_[end_++ % kCapacity] = {start, start, columns * size + skew, matrix.pitch * size, rows};
+    return rows * round_up(columns * size + skew, kLine);
+  }
+
+  int64_t push(const Image& image, const Patch& patch) {
+    const Range rows = image.channels_last ? patch.pixels : patch.channels;
+    return push(matrix_of(image, patch), rows.size(), (image.channels_last ? patch.channels : patch.pixels).size());
+  }
+
+  bool idle() const { return begin_ == end_; }
+  void clear() { begin_ = end_; }
+  void set_pace(int64_t bytes, int64_t steps) { pace_ = bytes / greater<int64_t>(steps, 1) + kLine; }
+
+  INLINE void step() {
+    for (int64_t left = pace_; left > 0 && begin_ != end_;) {
+      Rectangle& front = queue_[begin_ % kCapacity];
+      const char *next = front.next, *row_end = front.row + front.bytes, *end = lesser(next + left, row_end);
+      left -= end - next;
+      for (; next < end; next += kLine) __builtin_prefetch(next, 0, 2);
+      if (next >= row_end) {
+        next = front.row += front.pitch;
+        if (--front.rows == 0) ++begin_;
+      }
+      front.next = next;
+    }
+  }
+
+ private:
+  static constexpr int64_t kLine = 64;
+  static constexpr unsigned kCapacity = 16;
+
+  struct Rectangle {
+    const char *row, *next;
+    int64_t bytes, pitch, rows;
+  };
+
+  std::array<Rectangle, kCapacity> queue_;
+  unsigned begin_ = 0, end_ = 0;
+  int64_t pace_ = 0;
+};
+
+// One for the source and one for the result.
+struct Lookaheads {
+  Lookahead input, output;
+  bool idle() const { return input.idle() && output.idle(); }
+  INLINE void step() { input.step(), output.step(); }
+};
+
+}  // namespace regionops::inline CPU_CAPABILITY
