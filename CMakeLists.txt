@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.26)
 project(regionops LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -29,12 +29,17 @@ target_compile_options(common INTERFACE
   $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>)  # GCC 12 says so of its own intrinsics.
 
 set(STABLE_ABI TORCH_TARGET_VERSION=0x020a000000000000)
-file(GLOB CORE_SOURCES CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/*/operators.cpp)
+file(GLOB OPERATORS CONFIGURE_DEPENDS csrc/ops/*/operators.cpp)
 file(GLOB_RECURSE SIMD_SOURCES CONFIGURE_DEPENDS csrc/*.simd.cpp)
+file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS csrc/ops/*/*.cu)
 
-add_library(regionops SHARED ${CORE_SOURCES} csrc/cpu/instruction_set.cpp csrc/cpu/parallel.cpp)
-target_compile_definitions(regionops PRIVATE ${STABLE_ABI} REGIONOPS_DISPATCH_KEY="CPU")
-target_link_libraries(regionops PRIVATE common ${TORCH_CPU})
+add_library(core OBJECT csrc/core/destination.cpp csrc/core/tensor.cpp)
+target_compile_definitions(core PUBLIC ${STABLE_ABI})
+target_link_libraries(core PRIVATE common)
+
+add_library(regionops SHARED ${OPERATORS} csrc/core/library.cpp csrc/cpu/instruction_set.cpp csrc/cpu/parallel.cpp)
+target_compile_definitions(regionops PRIVATE REGIONOPS_DISPATCH_KEY="CPU")
+target_link_libraries(regionops PRIVATE common core ${TORCH_CPU})
 install(TARGETS regionops LIBRARY DESTINATION regionops)
 
 # Of an inline function that several objects hold, the linker keeps the first copy. Adding instruction sets from
@@ -54,4 +59,38 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2_FLAGS -mavx2 -mfma -mf16c -mbmi -mbmi2)
   add_instruction_set(avx2 AVX2 ${AVX2_FLAGS})
   add_instruction_set(avx512 AVX512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+endif()
+
+# CUDA is a second library, because one that names CUDA's stream function cannot load beside a CPU-only torch.
+add_library(cuda_operators OBJECT EXCLUDE_FROM_ALL ${OPERATORS} csrc/cuda/session.cpp)
+target_compile_definitions(cuda_operators PRIVATE ${STABLE_ABI} REGIONOPS_CUDA)
+target_link_libraries(cuda_operators PRIVATE common)
+
+find_program(NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(NVCC)
+  option(REGIONOPS_CUDA "Build the CUDA kernels" ON)
+endif()
+if(REGIONOPS_CUDA)
+  # Machine code for Ampere, Ada and Hopper. The driver compiles for any other GPU on first use.
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real)
+  endif()
+  set(CMAKE_CUDA_COMPILER ${NVCC} CACHE FILEPATH "")
+  enable_language(CUDA)
+  add_library(regionops_cuda SHARED ${CUDA_KERNELS} csrc/cuda/stream.cu csrc/cuda/device.cpp csrc/core/library.cpp)
+  set_target_properties(regionops_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+  target_include_directories(regionops_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_definitions(regionops_cuda PRIVATE REGIONOPS_CUDA REGIONOPS_DISPATCH_KEY="CUDA" USE_CUDA)
+  target_compile_options(regionops_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+  target_link_libraries(regionops_cuda PRIVATE common core cuda_operators ${TORCH_CPU})
+  # The stream function is in libtorch_cuda.so. A stub of that name lets a CPU-only torch build this too.
+  file(CONFIGURE OUTPUT stub.cpp CONTENT "")
+  add_library(torch_cuda SHARED ${PROJECT_BINARY_DIR}/stub.cpp)
+  target_link_libraries(regionops_cuda PRIVATE -Wl,--no-as-needed torch_cuda -Wl,--as-needed)
+  target_link_options(regionops_cuda PRIVATE -Wl,--exclude-libs,ALL)
+  install(TARGETS regionops_cuda LIBRARY DESTINATION regionops)
+endif()
+
+if(REGIONOPS_TESTS)
+  add_subdirectory(tests/cuda_on_host EXCLUDE_FROM_ALL)
 endif()

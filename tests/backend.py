@@ -1,17 +1,24 @@
 """Which implementation this run tests: REGIONOPS_TEST_BACKEND is cpu (the default), cuda, cuda-on-host or portable."""
 
 import os
+import warnings
 
+import private_device
 import pytest
 import torch
 
 import regionops  # noqa: F401
 
 NAME = os.environ.get("REGIONOPS_TEST_BACKEND", "cpu")
-DEVICE = torch.device("cuda" if NAME == "cuda" else "cpu")
+DEVICE = private_device.load() if NAME == "portable" else torch.device("cuda" if NAME == "cuda" else "cpu")
 
 if NAME == "cuda" and not torch.cuda.is_available():
     pytest.exit("the cuda backend was asked for, but there is no GPU", returncode=1)
+
+if NAME == "cuda-on-host":
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.ops.load_library(os.environ["REGIONOPS_TEST_LIBRARY"])
 
 # The CPU raises on a bad index held in a tensor. Accelerators would have to wait for the device to do that.
 RAISES_ON_BAD_INDEX = NAME == "cpu"

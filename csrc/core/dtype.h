@@ -70,6 +70,14 @@ void dispatch_sums_and_geometry(DType features, DType geometry, Body&& body) {
   dispatch_real(geometry, [&]<class G>() { body.template operator()<float, G>(); });
 }
 
+// The same with the type that the features are stored in.
+template <class Body>
+void dispatch_storage_and_geometry(DType features, DType geometry, Body&& body) {
+  dispatch_sums_and_geometry(features, geometry, [&]<class T, class G>() {
+    dispatch_storage<T>(features, [&]<class S>() { body.template operator()<S, G>(); });
+  });
+}
+
 template <class Body>
 decltype(auto) dispatch_integer(DType dtype, Body&& body) {
   if (dtype == DType::uint8) return body.template operator()<uint8_t>();

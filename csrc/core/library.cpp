@@ -4,7 +4,7 @@ namespace regionops {
 namespace {
 
 // Handles stay open for good: closing one would remove what it registered.
-void define(const char* space, const char* schema) {
+[[maybe_unused]] void define(const char* space, const char* schema) {
   TorchLibraryHandle library = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_library_init_fragment(space, __FILE__, __LINE__, &library));
   TORCH_ERROR_CODE_CHECK(aoti_torch_library_def(library, schema));
@@ -22,11 +22,12 @@ void implement(const char* space, const char* key, std::string_view schema,
 
 void Library::add(const char* schema, Boxed function) {
   implement("regionops", REGIONOPS_DISPATCH_KEY, schema, function);
-  if (std::string_view(REGIONOPS_DISPATCH_KEY) != "CPU") return;
+#ifndef REGIONOPS_CUDA
   define("regionops", schema);
   // On meta tensors an operator makes its checks and computes nothing. Python reaches the checks that way.
   define("_regionops_checks", schema);
   implement("_regionops_checks", "Meta", schema, function);
+#endif
 }
 
 }  // namespace regionops

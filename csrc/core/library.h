@@ -27,7 +27,7 @@ template <class Kernel>
 void launch(const Tensor& peer, const Kernel& kernel) {
   if (is_meta(peer)) return;
 #ifdef REGIONOPS_CUDA
-  const cuda::Session session(peer);
+  const cuda::Session session(device_type_of(peer), peer.get_device_index());
   kernel.template run<Backend::cuda>();
 #else
 #ifdef __x86_64__

@@ -9,6 +9,13 @@
 #define HOST_DEVICE [[gnu::always_inline]] inline
 #endif
 
+// Before a loop that nvcc would unroll at the cost of many registers.
+#ifdef __CUDA_ARCH__
+#define DEVICE_KEEP_LOOP _Pragma("unroll 1")
+#else
+#define DEVICE_KEEP_LOOP
+#endif
+
 namespace regionops {
 
 // By value, unlike std::min and std::max, so that loops over them vectorise. A NaN in `b` gives `a`.
@@ -53,6 +60,16 @@ struct Range {
 // Block number `index` of [0, total), cut into blocks of `size`.
 HOST_DEVICE constexpr Range block_of(int64_t total, int64_t size, int64_t index) {
   return {index * size, lesser(total, (index + 1) * size)};
+}
+
+// The first i in `among` for which `before(i)` is false. It must be true up to there.
+template <class Before>
+HOST_DEVICE int64_t partition_point(Range among, Before&& before) {
+  while (!among.empty()) {
+    const int64_t middle = among.begin + among.size() / 2;
+    among = before(middle) ? Range{middle + 1, among.end} : Range{among.begin, middle};
+  }
+  return among.begin;
 }
 
 }  // namespace regionops

@@ -25,12 +25,6 @@ constexpr std::array<KnownDType, 8> kDTypes{{{"float16", aoti_torch_dtype_float1
 constexpr size_t kMaxDims = 5;
 using Strides = std::array<int64_t, kMaxDims>;
 
-int32_t device_type_of(const Tensor& tensor) {
-  int32_t type = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
-  return type;
-}
-
 // Unsigned, so that sizes too large to allocate wrap harmlessly.
 Strides dense_strides(Sizes sizes, bool channels_last) {
   Strides strides{};
@@ -48,6 +42,12 @@ Strides dense_strides(Sizes sizes, bool channels_last) {
 }
 
 }  // namespace
+
+int32_t device_type_of(const Tensor& tensor) {
+  int32_t type = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
+  return type;
+}
 
 bool is_meta(const Tensor& tensor) { return device_type_of(tensor) == aoti_torch_device_type_meta(); }
 

@@ -19,6 +19,7 @@ using IntList = std::vector<int64_t>;
 using Sizes = std::span<const int64_t>;
 using ImageSizes = std::array<int64_t, 4>;
 
+int32_t device_type_of(const Tensor& tensor);
 bool is_meta(const Tensor& tensor);
 DType dtype_of(const Tensor& tensor);
 Sizes sizes_of(const Tensor& tensor);

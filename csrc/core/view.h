@@ -30,6 +30,9 @@ struct Image : Buffer {
     return n * channels * pixels() + channel * channel_stride() + pixel * pixel_stride();
   }
 
+  // The same memory, with the planes of NCHW as the channels of one image.
+  Image unbatched() const { return channels_last ? *this : Image{*this, 1, batch * channels, height, width, false}; }
+
   // Both orders are [planes, height, width, depth] in memory.
   HOST_DEVICE int64_t planes() const { return channels_last ? batch : batch * channels; }
   HOST_DEVICE int64_t depth() const { return pixel_stride(); }

@@ -47,18 +47,11 @@ struct CellGroup {
   std::function<void(Range samples, SampleRow<T>* rows)> fill;
 };
 
-struct Pooled {
-  Image values, argmax;
-  Reduction reduction;
-  // Whether sample 0 wins until something beats it. If not, a cell with nothing above -inf is 0, with no argmax.
-  bool first_sample_leads;
-  int64_t parts;  // Cell i reads part i % parts. A power of two.
-};
-
 template <class T>
 class SamplePooler {
  public:
-  explicit SamplePooler(const Pooled& pooled) : pooled_(pooled) {}
+  // Cell i reads part i % parts, which is a power of two.
+  SamplePooler(const Pooled& pooled, int parts) : pooled_(pooled), parts_(parts) {}
 
   void forward(const CellGroup<T>& group, const Window& window);
   // The result of a box that is not finite: NaN, with no argmax.
@@ -74,6 +67,7 @@ class SamplePooler {
   static constexpr int64_t kRowsAtOnce = 32;
 
   Pooled pooled_;
+  int parts_;
   Scratch<T> staging_;
   Scratch<SampleRow<T>> rows_;
 };

@@ -149,7 +149,7 @@ void SamplePooler<T>::forward(const CellGroup<T>& group, const Window& window) {
   if (how == Reduction::select) read_patch(pooled_.argmax, patch, labels, pitch);
   for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
     const Batch<T> batch{rows,   block_of(group.samples, kRowsAtOnce, index), int(group.cells.size()),
-                         int(pooled_.parts - 1), values, labels, pitch};
+                         parts_ - 1, values, labels, pitch};
     group.fill(batch.samples, rows);
     dispatch_storage<T>(window.rows.dtype, [&]<class S>() {
       if (how == Reduction::mean) return reduce<Reduction::mean, S>(batch, window, false);
@@ -186,7 +186,7 @@ void SamplePooler<T>::backward(const CellGroup<T>& group, const Window& window) 
   }
   for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
     const Batch<T> batch{rows,   block_of(group.samples, kRowsAtOnce, index), int(group.cells.size()),
-                         int(pooled_.parts - 1), values, labels, pitch};
+                         parts_ - 1, values, labels, pitch};
     group.fill(batch.samples, rows);
     selected ? spread<true>(batch, window) : spread<false>(batch, window);
   }

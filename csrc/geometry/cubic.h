@@ -28,6 +28,12 @@ class CubicAxis {
   HOST_DEVICE int64_t inputs() const { return inputs_; }
   HOST_DEVICE int64_t outputs() const { return outputs_; }
 
+  // The windows of later outputs are empty, which only a scale that does not fit the sizes brings about.
+  HOST_DEVICE int64_t live_outputs() const {
+    if (!antialias_ || ratio_ < 1) return outputs_;
+    return static_cast<int64_t>(lesser(double(outputs_), double(inputs_) / ratio_ + 3));
+  }
+
   // No window is longer.
   HOST_DEVICE int64_t most_taps() const {
     return static_cast<int64_t>(lesser(double(inputs_), antialias_ ? std::ceil(4 * stretch()) + 1 : 4));

@@ -41,6 +41,7 @@ HOST_DEVICE Range linear_reach(T a, T b, int size) {
 struct Reach {
   Range rows, columns;
   HOST_DEVICE bool empty() const { return rows.empty() || columns.empty(); }
+  HOST_DEVICE bool meets(const Reach& other) const { return rows.meets(other.rows) && columns.meets(other.columns); }
 };
 
 // A sample in the plane. The weights are those of (y.lo, x.lo), (y.lo, x.hi), (y.hi, x.lo) and (y.hi, x.hi).

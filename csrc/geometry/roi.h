@@ -140,6 +140,7 @@ HOST_DEVICE void for_each_bin_tap(const BinAxis<T>& axis, int p, int size, Emit&
   const auto flush = [&](int at, T weight) {
     if (weight != 0) emit(at, weight * share);
   };
+  DEVICE_KEEP_LOOP
   for (int i = 0; i < count; ++i) {
     const LinearTap<T> tap = linear_tap(origin + axis.offset(axis.mirrored() ? count - 1 - i : i), size);
     if (!tap.inside) continue;

@@ -2,8 +2,10 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 if torch.__version__ < "2.10.0.dev":
     raise ImportError(f"regionops needs torch 2.10 or newer, but this is torch {torch.__version__}")
@@ -27,3 +29,11 @@ if cuda_loaded:
     torch.ops.load_library(str(_cuda))
 
 library = torch.library.Library("regionops", "FRAGMENT")
+
+
+def checked_on_meta(name: str, *args: Any) -> tuple[Any, Any]:
+    """Makes the checks of a C++ operator without computing. Returns its results and its arguments, as meta tensors."""
+    on_meta = tree_map_only(
+        torch.Tensor, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), args
+    )
+    return getattr(torch.ops._regionops_checks, name).default(*on_meta), on_meta

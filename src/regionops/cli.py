@@ -3,12 +3,16 @@
 import argparse
 from collections.abc import Sequence
 
+from . import _standins
 from .bench import command as bench
 from .info import describe
 
 
 def _info(_: argparse.Namespace) -> int:
     for name, value in describe().items():
+        print(f"{name + ':':17}{value}")
+    print("\nregionops.enable() stands in for:")
+    for name, value in _standins.describe().items():
         print(f"{name + ':':17}{value}")
     return 0
 

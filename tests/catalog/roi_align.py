@@ -102,6 +102,7 @@ def samples():
         yield make(f"{name}no-channels", (2, 0, 5, 6), few, 2)
         busy = (2, 40, 50, 60)
         yield make(f"{name}busy", busy, random_rois("busy", 90, busy, (3, 30), 0.25), 7, "large", spatial_scale=0.25, sampling_ratio=2)
+    yield upright("long-bins", sparse, torch.tensor([[0, 3.3, 5.1, 120.7, 80.2], [0, 1, 2, 9, 9]]), (2, 3))
     mask = (1, 1, 150, 170)
     yield upright("mask", mask, random_rois("mask", 24, mask, (20, 160)), 28, "large", aligned=True)
     yield upright("many-bins", (1, 18, 40, 50), random_rois("bins", 2, (1, 18, 40, 50), (30, 50)), (70, 90))

@@ -69,7 +69,7 @@ void BorderAlignForward::run<kBackend>() const {
   dispatch_sums_and_geometry(map.dtype, boxes.dtype, [&]<class T, class G>() {
     Sweep sweep = sweep_of<G>(*this);
     sweep.make_visitor = [&]() -> Sweep::Visit {
-      auto pooler = std::make_shared<SamplePooler<T>>(Pooled{pooled, argmax, reduction, true, kSides});
+      auto pooler = std::make_shared<SamplePooler<T>>(Pooled{pooled, argmax, reduction, true}, kSides);
       return [&, pooler](const Footprint& footprint, const Window& window) {
         pool_region<T, G>(*this, footprint, window, *pooler);
       };

@@ -75,7 +75,7 @@ void pool_all(const RoiPooling& job, Direction direction) {
     sweep.footprints.push_back({k, box.level, box.image, reach.rows, reach.columns, k, {0, job.pooled.pixels()}, 4 * samples * job.pooled.pixels()});
   }
   sweep.make_visitor = [&]() -> Sweep::Visit {
-    auto pooler = std::make_shared<SamplePooler<T>>(Pooled{job.pooled, job.argmax, job.reduction, false, 1});
+    auto pooler = std::make_shared<SamplePooler<T>>(Pooled{job.pooled, job.argmax, job.reduction, false}, 1);
     return [&, pooler](const Footprint& footprint, const Window& window) {
       pool_box(job, direction, boxes[footprint.region], footprint.region, window, *pooler);
     };

@@ -123,11 +123,7 @@ INLINE void pool_hits(const VoxelPooling job, std::span<const HitList::Entry> en
 
 // The first voxel whose row is at least `row`.
 int64_t voxel_from(const VoxelPooling& job, Range among, int64_t row) {
-  while (!among.empty()) {
-    const int64_t middle = among.begin + among.size() / 2;
-    among = job.row_of(middle) < row ? Range{middle + 1, among.end} : Range{among.begin, middle};
-  }
-  return among.begin;
+  return partition_point(among, [&](int64_t m) { return job.row_of(m) < row; });
 }
 
 template <Reduction How, class S>

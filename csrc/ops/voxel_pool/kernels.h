@@ -18,7 +18,8 @@ struct VoxelPooling {
   const int64_t *offsets, *points;
   int64_t voxels, hits;
 
-  // [voxels, 4] in rising order, when `pooled` is a dense [boxes, x, y, z, channels]. Otherwise voxel m is row m.
+  // If `pooled` is a dense [boxes, x, y, z, channels], `coords` is [voxels, 4] in rising order. If not, voxel m is row m.
+  bool dense;
   const int32_t* coords;
   int64_t boxes;
   VoxelGrid grid;
@@ -31,7 +32,7 @@ struct VoxelPooling {
   }
 
   HOST_DEVICE int64_t row_of(int64_t m) const {
-    if (coords == nullptr) return m;
+    if (!dense) return m;
     const int32_t* at = coords + 4 * m;
     return at[0] * grid.size() + Voxel{at[1], at[2], at[3]}.number(grid);
   }
@@ -40,7 +41,7 @@ struct VoxelPooling {
   HOST_DEVICE bool is_sound(int64_t m) const {
     const Range own = hits_of(m);
     if (own.begin < 0 || own.begin > own.end || own.end > hits) return false;
-    if (coords == nullptr) return true;
+    if (!dense) return true;
     const int32_t* at = coords + 4 * m;
     return Range{0, boxes}.holds(at[0]) & Range{0, grid.x}.holds(at[1]) & Range{0, grid.y}.holds(at[2]) &
            Range{0, grid.z}.holds(at[3]);

@@ -28,6 +28,7 @@ class Lists {
     require(dense_size.size() == 4 && *std::min_element(dense_size.begin(), dense_size.end()) >= 0,
             "dense_size must be [R, X, Y, Z], but got ", ListOf{dense_size});
     job_.coords = hold<int32_t>("coords", *coords, DType::int32, {job_.voxels, 4}, "[M, 4], a row for each voxel");
+    job_.dense = true;
     job_.boxes = dense_size[0];
     job_.grid = {dense_size[1], dense_size[2], dense_size[3]};
     leading_ = dense_size;
@@ -54,7 +55,7 @@ class Lists {
     job_.features = features;
     job_.pooled = pooled;
     job_.point_count = point_count;
-    job_.rows = leading_.size() == 1 ? job_.voxels : job_.boxes * job_.grid.size();
+    job_.rows = job_.dense ? job_.boxes * job_.grid.size() : job_.voxels;
     job_.channels = channels;
     job_.reduction = reduction;
     job_.winners = winners.as<uint8_t>();

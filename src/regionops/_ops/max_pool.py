@@ -6,8 +6,10 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from .._native import checked_on_meta
 from .forms import Form, Ints, argmax_dtype, as_list, empty, is_channels_last, layout_for, per_axis
 from .operator import Into, Linear, Maximum, Operator, WithWinners
+from .vendor import has_own
 
 Windows = tuple[Sequence[int], Sequence[int], Sequence[int], Sequence[int], bool]
 
@@ -47,7 +49,10 @@ def max_pool2d(
     """
     if return_indices:
         return max_pool2d_with_indices(input, kernel_size, stride, padding, dilation, ceil_mode)
-    return max_op(input, *windows_of(kernel_size, stride, padding, dilation, ceil_mode), is_channels_last(input))
+    windows = windows_of(kernel_size, stride, padding, dilation, ceil_mode)
+    if not input.is_cpu and _left_to_vendor(input, windows):
+        return _vendor_forward(input, windows)[0]
+    return max_op(input, *windows, is_channels_last(input))
 
 
 def max_pool2d_with_indices(
@@ -67,12 +72,15 @@ def max_pool2d_with_indices(
     255 taps. A window that holds only padding gives -inf, and an index with all bits set.
     """
     windows = windows_of(kernel_size, stride, padding, dilation, ceil_mode)
+    if not (input.is_cpu or compact) and _left_to_vendor(input, windows):
+        values, indices = _vendor_forward(input, windows)
+        return (values, indices) if out is None else (_copy_into(out[0], values), _copy_into(out[1], indices))
     if out is not None:
         values, indices = out
         indices_into_op(input, *windows, layout_for(values, input), compact, values, indices)
         return values, indices
     layout = is_channels_last(input)
-    if compact or not (input.requires_grad and torch.is_grad_enabled()):
+    if compact or not (input.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_exporting():
         return indices_op(input, *windows, layout, compact)
     values, taps = indices_op(input, *windows, layout, True)
     return values, expand_op(taps, input.shape, *windows, layout)
@@ -96,7 +104,11 @@ def max_pool2d_with_indices_backward(
             f"max_pool2d_with_indices_backward: grad_output must have the input's dtype, {input.dtype}, "
             f"but got {grad_output.dtype}"
         )
-    args = (grad_output, input.shape, *windows_of(kernel_size, stride, padding, dilation, ceil_mode))
+    windows = windows_of(kernel_size, stride, padding, dilation, ceil_mode)
+    if not input.is_cpu and indices.dtype != _compact_dtype(windows[0]) and _left_to_vendor(input, windows):
+        result = _vendor_backward(grad_output, input, windows, indices)
+        return result if out is None else _copy_into(out, result)
+    args = (grad_output, input.shape, *windows)
     if out is None:
         return backward_op(*args, is_channels_last(input), indices)
     backward_into_op(*args, layout_for(out, input), indices, out)
@@ -113,6 +125,49 @@ def window_axes(windows: Sequence[Any]) -> list[tuple[int, ...]]:
     return list(zip(*(per_axis(values) for values in (kernel, stride or kernel, padding, dilation)), strict=True))
 
 
+def in_full(windows: Sequence[Any]) -> list[Any]:
+    """The five arguments, each list with both its entries."""
+    return [*(list(pair) for pair in zip(*window_axes(windows), strict=True)), windows[4]]
+
+
+def _left_to_vendor(input: Tensor, windows: Windows) -> bool:
+    """Dilation can leave a window without a pixel, which ATen's kernels get wrong."""
+    if input.numel() == 0 or any(step != 1 for step in windows[3]) or not has_own("max_pool2d_with_indices", input):
+        return False
+    if not torch.compiler.is_compiling():
+        checked_on_meta("max_pool2d", input, *windows)
+    return True
+
+
+def _vendor_forward(input: Tensor, windows: Windows) -> tuple[Tensor, Tensor]:
+    """The indices may be an opaque mask, which only the vendor's backward can read."""
+    if input.dim() == 4:
+        return torch.ops.aten.max_pool2d_with_indices(input, *in_full(windows))
+    values, indices = _vendor_forward(input[None], windows)
+    return values[0], indices[0] if indices.dtype == torch.int64 else indices
+
+
+def _vendor_backward(grad: Tensor, input: Tensor, windows: Windows, indices: Tensor) -> Tensor:
+    expected = _pooled(input.to("meta"), *windows, False).shape
+    if grad.shape != expected:
+        raise RuntimeError(
+            f"max_pool2d_with_indices_backward: grad_output must have shape {list(expected)}, but got {list(grad.shape)}"
+        )
+    if input.dim() == 3:
+        return _vendor_backward(grad[None], input[None], windows, indices[None] if indices.dim() == 3 else indices)[0]
+    return torch.ops.aten.max_pool2d_with_indices_backward(grad, input, *in_full(windows), indices)
+
+
+def _copy_into(out: Tensor, result: Tensor) -> Tensor:
+    if out.dtype != result.dtype:
+        raise RuntimeError(f"max_pool2d_with_indices: out must be {result.dtype} on this device, but got {out.dtype}")
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+def _compact_dtype(kernel_size: Sequence[int]) -> torch.dtype:
+    return argmax_dtype(kernel_size[0] * kernel_size[-1])
+
+
 def _pooled(input: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
     ceil_mode, layout = args[4:6]
     sides = []
@@ -123,8 +178,7 @@ def _pooled(input: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tens
 
 
 def _pooled_with_indices(input: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    rows, columns = per_axis(args[0])
-    return _pooled(input, *args), _pooled(input, *args, dtype=argmax_dtype(rows * columns) if args[6] else torch.int64)
+    return _pooled(input, *args), _pooled(input, *args, dtype=_compact_dtype(args[0]) if args[6] else torch.int64)
 
 
 def _transpose(grad: Tensor, form: Form, *args: Any) -> Tensor:

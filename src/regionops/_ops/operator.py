@@ -32,6 +32,12 @@ def is_tracked(features: Tensor | Sequence[Tensor]) -> bool:
     return forward_ad._current_level >= 0 or _in_transform()
 
 
+def with_defaults(op: Any, rule: Rule) -> Rule:
+    """The dispatcher drops trailing arguments that equal their defaults."""
+    defaults = [argument.default_value for argument in op._schema.arguments if not argument.kwarg_only]
+    return lambda *args: rule(*args, *defaults[len(args) :])
+
+
 class Operator:
     """An operator with no derivative. `channel_axis` is where its features keep their channels, if it has any."""
 
@@ -39,22 +45,23 @@ class Operator:
         self.name = name
         self.op = getattr(torch.ops.regionops, name).default
         self._run = self.op._op
-        self._defaults = [argument.default_value for argument in self.op._schema.arguments]
-        torch.library.register_fake(self.op, self.with_defaults(fake), lib=library)
-        library.impl(name, self.with_defaults(self._eager), "Autograd")
+        self.as_onnx: Rule = self._no_onnx_form
+        torch.library.register_fake(self.op, with_defaults(self.op, fake), lib=library)
+        library.impl(name, with_defaults(self.op, self.eager), "Autograd")
         if not self.op._schema.is_mutable:
             torch.library.register_vmap(self.op, batching_rule(self.op, channel_axis), lib=library)
-
-    def with_defaults(self, rule: Rule) -> Rule:
-        """The dispatcher drops trailing arguments that equal their defaults."""
-        return lambda *args: rule(*args, *self._defaults[len(args) :])
 
     def __call__(self, *args: Any) -> Any:
         """Takes every argument of the schema."""
         # A Function with `jvp` breaks torch.compile, and one that only the dispatcher reaches breaks torch.func.
-        return self.op(*args) if _is_compiling() else self._eager(*args)
+        if not _is_compiling():
+            return self.eager(*args)
+        return self.as_onnx(*args) if torch.onnx.is_in_onnx_export() else self.op(*args)
 
-    def _eager(self, *args: Any) -> Any:
+    def _no_onnx_form(self, *args: Any) -> None:
+        raise NotImplementedError(f"regionops' {self.name} has no standard ONNX form")
+
+    def eager(self, *args: Any) -> Any:
         return self._differentiate(args) if is_tracked(args[0]) else self.compute(*args)
 
     def _differentiate(self, args: tuple[Any, ...]) -> Any:
@@ -72,7 +79,7 @@ class Into(Operator):
         super().__init__(name, lambda *args: None)
         self._outputs = outputs
 
-    def _eager(self, *args: Any) -> None:
+    def eager(self, *args: Any) -> None:
         written = args[-self._outputs :]
         for tensor in (args[0], *written):
             if (_is_grad_enabled() and tensor.requires_grad) or forward_ad.unpack_dual(tensor).tangent is not None:

@@ -1,0 +1,100 @@
+"""torchvision's RoI Align: its kernels, its Python function, and the loop of MultiScaleRoIAlign."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._native import cuda_loaded
+from .._ops import roi_align as ours
+from .._ops.forms import Ints, as_list
+from .patches import Patches, takes_over
+
+REPLACES = "roi_align and MultiScaleRoIAlign on CPU and PrivateUse1 devices, and on CUDA in deterministic mode"
+
+
+def _wanted(x: Any) -> bool:
+    """Exported graphs keep torchvision's operators, for which the exporters have translations."""
+    if not isinstance(x, Tensor) or not x.is_floating_point() or torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return False
+    return takes_over(x) or x.device.type == _private_device()
+
+
+@torch.compiler.assume_constant_result
+def _private_device() -> str:
+    return torch._C._get_privateuse1_backend_name()
+
+
+def _rois(boxes: ours.Boxes, peer: Tensor) -> Tensor:
+    return boxes if isinstance(boxes, Tensor) else ours.rois_from_list("roi_align", boxes, peer)
+
+
+def _scriptable_as(original: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    def decorate(function: Any) -> Any:
+        function.__prepare_scriptable__ = lambda: original
+        return functools.update_wrapper(function, original)
+
+    return decorate
+
+
+def _roi_align(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @_scriptable_as(original)
+    def roi_align(
+        input: Tensor, boxes: ours.Boxes, output_size: Ints, spatial_scale: float = 1.0, sampling_ratio: int = -1, aligned: bool = False
+    ) -> Tensor:
+        if not _wanted(input):
+            return original(input, boxes, output_size, spatial_scale, sampling_ratio, aligned)
+        rois = _rois(boxes, input)
+        return ours.mean_op(input, rois, as_list(output_size), spatial_scale, sampling_ratio, bool(aligned), False, None)
+
+    return roi_align
+
+
+def _multiscale(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @_scriptable_as(original)
+    def pool(x_filtered: Sequence[Tensor], boxes: ours.Boxes, output_size: Ints, sampling_ratio: int, scales: Any, mapper: Any) -> Tensor:
+        first = x_filtered[0]
+        if not _wanted(first) or scales is None or any(x.dtype != first.dtype for x in x_filtered):
+            return original(x_filtered, boxes, output_size, sampling_ratio, scales, mapper)
+        rois = _rois(boxes, first)
+        # torchvision numbers the levels from the first and last scales alone.
+        count = max(1, min(len(x_filtered), mapper.k_max - mapper.k_min + 1))
+        levels = ours.levels_op(rois, [2.0 ** -(mapper.k_min + level) for level in range(count)], mapper.s0, mapper.lvl0)
+        return ours.pyramid_op(list(x_filtered), rois, levels, as_list(output_size), scales, sampling_ratio, False, False)
+
+    return pool
+
+
+def _forward(x: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool) -> Tensor:
+    return ours.mean_op.compute(x, rois, (height, width), scale, ratio, aligned)
+
+
+def _backward(grad: Tensor, rois: Tensor, scale: float, height: int, width: int, *rest: Any) -> Tensor:
+    if grad.shape[2:] != (height, width):
+        raise RuntimeError(f"_roi_align_backward: grad must have shape [K, C, {height}, {width}], but got {list(grad.shape)}")
+    return ours.backward_op.compute(grad, rois, rest[:4], scale, *rest[4:])
+
+
+def _unless_unwanted(kernel: Callable[..., Tensor], original: Any) -> Callable[..., Tensor]:
+    return lambda keys, x, *args: kernel(x, *args) if takes_over(x) else original.call_boxed(keys, x, *args)
+
+
+def install(patches: Patches) -> None:
+    def patch(ops: ModuleType) -> None:
+        loop = sys.modules["torchvision.ops.poolers"]._multiscale_roi_align
+        patches.replace([(ops.roi_align, _roi_align(ops.roi_align)), (loop, _multiscale(loop))])
+        with patches.kernels("torchvision") as library:
+            for name, kernel in (("roi_align", _forward), ("_roi_align_backward", _backward)):
+                if not hasattr(torch.ops.torchvision, name):
+                    continue  # Its own library did not load.
+                library.impl(name, kernel, "CPU", allow_override=True)
+                library.impl(name, kernel, "PrivateUse1", allow_override=True)
+                if cuda_loaded and torch._C._dispatch_has_kernel_for_dispatch_key(f"torchvision::{name}", "CUDA"):
+                    original = torch.library.get_kernel(f"torchvision::{name}", "CUDA")
+                    library.impl(name, _unless_unwanted(kernel, original), "CUDA", with_keyset=True, allow_override=True)
+
+    patches.once_imported("torchvision.ops", patch)
