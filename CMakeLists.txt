@@ -37,29 +37,37 @@ add_library(core OBJECT csrc/core/destination.cpp csrc/core/tensor.cpp)
 target_compile_definitions(core PUBLIC ${STABLE_ABI})
 target_link_libraries(core PRIVATE common)
 
-add_library(regionops SHARED ${OPERATORS} csrc/core/library.cpp csrc/cpu/instruction_set.cpp csrc/cpu/parallel.cpp)
-target_compile_definitions(regionops PRIVATE REGIONOPS_DISPATCH_KEY="CPU")
+file(GLOB CPU_BINDINGS csrc/core/library.cpp csrc/cpu/instruction_set.cpp csrc/cpu/parallel.cpp)
+list(APPEND CPU_BINDINGS ${OPERATORS})
+add_library(regionops SHARED ${CPU_BINDINGS})
+target_compile_definitions(regionops PRIVATE REGIONOPS_DISPATCH_KEY="CPU" REGIONOPS_DEFINES_SCHEMAS)
 target_link_libraries(regionops PRIVATE common core ${TORCH_CPU})
 install(TARGETS regionops LIBRARY DESTINATION regionops)
 
-# Of an inline function that several objects hold, the linker keeps the first copy. Adding instruction sets from
-# the oldest to the newest therefore never hands a caller code that is newer than its own.
-function(add_instruction_set backend capability)
-  add_library(${backend} OBJECT ${SIMD_SOURCES})
-  target_link_libraries(${backend} PRIVATE common)
-  target_compile_options(${backend} PRIVATE ${ARGN})
-  target_compile_definitions(${backend} PRIVATE
-    STANDALONE_TORCH_HEADER REGIONOPS_BACKEND=${backend} CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
-  target_link_libraries(regionops PRIVATE $<TARGET_OBJECTS:${backend}>)
-  add_dependencies(regionops ${backend})
+set(baseline_CAPABILITY DEFAULT)
+set(avx2_CAPABILITY AVX2)
+set(avx512_CAPABILITY AVX512)
+set(avx2_FLAGS -mavx2 -mfma -mf16c -mbmi -mbmi2)
+set(avx512_FLAGS ${avx2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+
+function(add_kernels name set)
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${SIMD_SOURCES})
+  target_link_libraries(${name} PRIVATE common)
+  target_compile_options(${name} PRIVATE ${${set}_FLAGS})
+  target_compile_definitions(${name} PRIVATE STANDALONE_TORCH_HEADER REGIONOPS_BACKEND=${set}
+    CPU_CAPABILITY=${${set}_CAPABILITY} CPU_CAPABILITY_${${set}_CAPABILITY})
 endfunction()
 
-add_instruction_set(baseline DEFAULT)
+# Of an inline function that several objects hold, the linker keeps the first copy. Linking instruction sets from
+# the oldest to the newest therefore never hands a caller code that is newer than its own.
+set(INSTRUCTION_SETS baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(AVX2_FLAGS -mavx2 -mfma -mf16c -mbmi -mbmi2)
-  add_instruction_set(avx2 AVX2 ${AVX2_FLAGS})
-  add_instruction_set(avx512 AVX512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  list(APPEND INSTRUCTION_SETS avx2 avx512)
 endif()
+foreach(set IN LISTS INSTRUCTION_SETS)
+  add_kernels(${set} ${set})
+  target_link_libraries(regionops PRIVATE ${set})
+endforeach()
 
 # CUDA is a second library, because one that names CUDA's stream function cannot load beside a CPU-only torch.
 add_library(cuda_operators OBJECT EXCLUDE_FROM_ALL ${OPERATORS} csrc/cuda/session.cpp)
@@ -92,5 +100,5 @@ if(REGIONOPS_CUDA)
 endif()
 
 if(REGIONOPS_TESTS)
-  add_subdirectory(tests/cuda_on_host EXCLUDE_FROM_ALL)
+  add_subdirectory(tests EXCLUDE_FROM_ALL)
 endif()

@@ -30,14 +30,15 @@ inline void check_shape(const char* name, const Tensor& tensor, Sizes expected) 
 
 inline DType check_floating(const char* name, const Tensor& tensor) {
   const DType dtype = dtype_of(tensor);
-  require(is_floating(dtype), name, " must be float16, bfloat16, float32 or float64, but got ", DTypeOf{tensor});
+  require(is_floating(dtype), name, " must be float16, bfloat16, float32 or float64, but got ",
+          DTypeOf{tensor});
   return dtype;
 }
 
 inline void check_integer(const char* name, const Tensor& tensor) {
   const DType dtype = dtype_of(tensor);
-  require(!is_floating(dtype) && dtype != DType::other, name, " must be uint8, int16, int32 or int64, but got ",
-          DTypeOf{tensor});
+  require(!is_floating(dtype) && dtype != DType::other, name,
+          " must be uint8, int16, int32 or int64, but got ", DTypeOf{tensor});
 }
 
 inline void check_dtype(const char* name, const Tensor& tensor, DType expected) {
@@ -46,7 +47,8 @@ inline void check_dtype(const char* name, const Tensor& tensor, DType expected) 
 
 inline void check_device(const char* name, const Tensor& tensor, const Tensor& peer) {
   require(tensor.is_cpu() == peer.is_cpu() && tensor.get_device_index() == peer.get_device_index(), name,
-          " must be on the same device as the other tensors, ", DeviceOf{peer}, ", but is on ", DeviceOf{tensor});
+          " must be on the same device as the other tensors, ", DeviceOf{peer}, ", but is on ",
+          DeviceOf{tensor});
 }
 
 // The height and width of an image.
@@ -54,12 +56,13 @@ inline void check_plane(const char* name, int64_t height, int64_t width, int64_t
   require(height >= least && width >= least, name, " must have a height and width of at least ", least,
           ", but got ", height, " x ", width);
   require(height <= kMaxSide && width <= kMaxSide && height * width <= kMaxPixels, name,
-          " must have at most 2^30 pixels a side and fewer than 2^31 in a plane, but got ", height, " x ", width);
+          " must have at most 2^30 pixels a side and fewer than 2^31 in a plane, but got ", height, " x ",
+          width);
 }
 
 inline ImageSizes check_image_sizes(const char* name, Sizes sizes, int64_t least_side = 1) {
-  require(sizes.size() == 4 && sizes[0] >= 0 && sizes[1] >= 0, name, " must have shape [N, C, H, W], but got ",
-          ListOf{sizes});
+  require(sizes.size() == 4 && sizes[0] >= 0 && sizes[1] >= 0, name,
+          " must have shape [N, C, H, W], but got ", ListOf{sizes});
   check_plane(name, sizes[2], sizes[3], least_side);
   return image_sizes(sizes);
 }

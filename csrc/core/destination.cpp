@@ -36,9 +36,9 @@ void resize(const Tensor& tensor, Sizes sizes, bool channels_last) {
   const std::optional format =
       channels_last && sizes.size() == 4 ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous;
   std::array stack{from(tensor), from(IntList(sizes.begin(), sizes.end())), from(format)};
-  require(
-      torch_call_dispatcher("aten::resize_", "", stack.data(), TORCH_ABI_VERSION) == AOTI_TORCH_SUCCESS,
-      "could not resize the output to ", ListOf{sizes}, ": out of memory, or its storage is not resizable");
+  require(torch_call_dispatcher("aten::resize_", "", stack.data(), TORCH_ABI_VERSION) == AOTI_TORCH_SUCCESS,
+          "could not resize the output to ", ListOf{sizes},
+          ": out of memory, or its storage is not resizable");
   torch::stable::detail::to<Tensor>(stack[0]);  // Releases the returned handle.
 }
 
@@ -58,7 +58,8 @@ Destination::Destination(const char* name, const Tensor* out, Form form,
 
 void Destination::check_overlap() const {
   for (const Tensor* other : others_) {
-    require(other == nullptr || (other->get() != out_->get() && !certain_bytes(*out_).meets(certain_bytes(*other))),
+    require(other == nullptr ||
+                (other->get() != out_->get() && !certain_bytes(*out_).meets(certain_bytes(*other))),
             name_, " must not share memory with another argument");
   }
 }
@@ -74,7 +75,8 @@ const Tensor& Destination::open() {
     check_overlap();
   }
   const bool direct = out_ != nullptr && is_dense(*out_, form_.channels_last);
-  return written_.emplace(direct ? *out_ : allocate(*others_[0], form_.sizes, form_.dtype, form_.channels_last));
+  return written_.emplace(direct ? *out_
+                                 : allocate(*others_[0], form_.sizes, form_.dtype, form_.channels_last));
 }
 
 Tensor Destination::close() {

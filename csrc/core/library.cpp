@@ -22,7 +22,7 @@ void implement(const char* space, const char* key, std::string_view schema,
 
 void Library::add(const char* schema, Boxed function) {
   implement("regionops", REGIONOPS_DISPATCH_KEY, schema, function);
-#ifndef REGIONOPS_CUDA
+#ifdef REGIONOPS_DEFINES_SCHEMAS
   define("regionops", schema);
   // On meta tensors an operator makes its checks and computes nothing. Python reaches the checks that way.
   define("_regionops_checks", schema);

@@ -54,8 +54,8 @@ bool is_meta(const Tensor& tensor) { return device_type_of(tensor) == aoti_torch
 DType dtype_of(const Tensor& tensor) {
   int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  const auto* found =
-      std::find_if(kDTypes.begin(), kDTypes.end(), [&](const KnownDType& known) { return known.code() == code; });
+  const auto* found = std::find_if(kDTypes.begin(), kDTypes.end(),
+                                   [&](const KnownDType& known) { return known.code() == code; });
   return static_cast<DType>(found - kDTypes.begin());
 }
 
@@ -91,8 +91,7 @@ Tensor allocate(const Tensor& peer, Sizes sizes, DType dtype, bool channels_last
   if (aoti_torch_empty_strided(static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(),
                                kDTypes.at(static_cast<size_t>(dtype)).code(), device_type_of(peer),
                                peer.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
-    fail(peer.is_cuda() ? "CUDA " : "", "out of memory. Tried to allocate ", ListOf{sizes},
-                             " of ", dtype);
+    fail(peer.is_cuda() ? "CUDA " : "", "out of memory. Tried to allocate ", ListOf{sizes}, " of ", dtype);
   }
   return Tensor(handle);
 }
@@ -113,7 +112,9 @@ Tensor dense_image(const Tensor& tensor) {
   return dense(tensor, dtype_of(tensor), tensor.stride(1) == 1);
 }
 
-Buffer buffer_of(const Tensor& tensor) { return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor)}; }
+Buffer buffer_of(const Tensor& tensor) {
+  return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor)};
+}
 Buffer writable_buffer_of(const Tensor& tensor) { return {tensor.mutable_data_ptr(), dtype_of(tensor)}; }
 
 Image image_in(Buffer buffer, const Tensor& tensor, bool channels_last) {

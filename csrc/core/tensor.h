@@ -49,11 +49,15 @@ Tensor dense_image(const Tensor& tensor);
 Buffer buffer_of(const Tensor& tensor);
 Buffer writable_buffer_of(const Tensor& tensor);
 Image image_in(Buffer buffer, const Tensor& tensor, bool channels_last);
-inline Image image_of(const Tensor& tensor) { return image_in(buffer_of(tensor), tensor, !tensor.is_contiguous()); }
+inline Image image_of(const Tensor& tensor) {
+  return image_in(buffer_of(tensor), tensor, !tensor.is_contiguous());
+}
 inline Image writable_image_of(const Tensor& tensor) {
   return image_in(writable_buffer_of(tensor), tensor, !tensor.is_contiguous());
 }
-inline Buffer buffer_of(const std::optional<Tensor>& tensor) { return tensor ? buffer_of(*tensor) : Buffer{}; }
+inline Buffer buffer_of(const std::optional<Tensor>& tensor) {
+  return tensor ? buffer_of(*tensor) : Buffer{};
+}
 
 // For messages. They do no work until printed.
 struct ListOf {

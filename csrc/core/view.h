@@ -13,7 +13,9 @@ struct Buffer {
   HOST_DEVICE T* as() const {
     return static_cast<T*>(data);
   }
-  HOST_DEVICE Buffer operator+(int64_t elements) const { return {as<char>() + elements * size_of(dtype), dtype}; }
+  HOST_DEVICE Buffer operator+(int64_t elements) const {
+    return {as<char>() + elements * size_of(dtype), dtype};
+  }
   HOST_DEVICE bool present() const { return dtype != DType::other; }
 };
 
@@ -31,7 +33,9 @@ struct Image : Buffer {
   }
 
   // The same memory, with the planes of NCHW as the channels of one image.
-  Image unbatched() const { return channels_last ? *this : Image{*this, 1, batch * channels, height, width, false}; }
+  Image unbatched() const {
+    return channels_last ? *this : Image{*this, 1, batch * channels, height, width, false};
+  }
 
   // Both orders are [planes, height, width, depth] in memory.
   HOST_DEVICE int64_t planes() const { return channels_last ? batch : batch * channels; }

@@ -82,7 +82,8 @@ class Band {
     int64_t size = 0;
   };
 
-  // Renumbers the inputs to count only those of the returned runs, which skip unused stretches over `gap` long.
+  // Renumbers the inputs to count only those of the returned runs, which skip unused stretches over `gap`
+  // long.
   Gathered compact(int64_t gap) {
     Gathered used{std::pmr::vector<Range>(memory())};
     const Range all = reach();

@@ -29,16 +29,18 @@ struct BandPasses {
                        int64_t depth, Matrix to, Lookaheads& ahead);
 
   // The same for each of `planes` single-channel planes, whose results follow one another in `to`.
-  static void vertical_planes(const Band<T>& band, Range outputs, const RowSet& from, std::span<const Range> runs,
-                              int64_t planes, int64_t plane_stride, T* to, int64_t to_pitch);
+  static void vertical_planes(const Band<T>& band, Range outputs, const RowSet& from,
+                              std::span<const Range> runs, int64_t planes, int64_t plane_stride, T* to,
+                              int64_t to_pitch);
 
   // The transpose of `vertical`, added to the rows `owned` of `to`.
   static void vertical_transposed(const Band<T>& band, Range outputs, const T* from, int64_t from_pitch,
-                                  std::span<const Range> runs, int64_t depth, const RowSet& to, Range owned, Lookaheads& ahead);
+                                  std::span<const Range> runs, int64_t depth, const RowSet& to, Range owned,
+                                  Lookaheads& ahead);
 
   // Along each of `rows` rows of `inputs` pixels. One of the two sides holds T.
-  static void horizontal(const Band<T>& band, Matrix from, int64_t rows, int64_t inputs, int64_t depth, Matrix to,
-                         Scratch<T>& scratch);
+  static void horizontal(const Band<T>& band, Matrix from, int64_t rows, int64_t inputs, int64_t depth,
+                         Matrix to, Scratch<T>& scratch);
 
   // Shallow pixels cannot fill a vector, so `horizontal` turns this many rows at a time into the lanes.
   static constexpr int64_t kTurnedRows = 2 * kLanes<T>;

@@ -47,8 +47,8 @@ void dispatch_pair(const Matrix& from, const Matrix& to, Body&& body) {
 
 // `row_at(index)` points to a row.
 template <class T, class RowAt, class D>
-void sum_columns(const Band<T>& band, Range outputs, const RowAt row_at, std::span<const Range> runs, int64_t depth,
-                 D* to, int64_t to_pitch, Lookaheads& ahead) {
+void sum_columns(const Band<T>& band, Range outputs, const RowAt row_at, std::span<const Range> runs,
+                 int64_t depth, D* to, int64_t to_pitch, Lookaheads& ahead) {
   for (const Range run : runs) {
     const int64_t length = run.size() * depth, start = run.begin * depth;
     const bool stepping = run.begin == runs[0].begin && !ahead.idle();
@@ -69,12 +69,13 @@ void sum_columns(const Band<T>& band, Range outputs, const RowAt row_at, std::sp
 }
 
 template <class T, class S, class D>
-void sum_deep_pixels(const Band<T>& band, const S* from, int64_t from_pitch, int64_t rows, int64_t depth, D* to,
-                     int64_t to_pitch) {
+void sum_deep_pixels(const Band<T>& band, const S* from, int64_t from_pitch, int64_t rows, int64_t depth,
+                     D* to, int64_t to_pitch) {
   const int64_t outputs = band.outputs();
   if (depth == kLanes<T>) {
     for_each_run<kMostVectors>(rows, [&](int64_t first, auto count) INLINE_LAMBDA {
-      const auto pixel = [&](int index) INLINE_LAMBDA { return from + first * from_pitch + index * kLanes<T>; };
+      const auto pixel = [&](int index)
+                             INLINE_LAMBDA { return from + first * from_pitch + index * kLanes<T>; };
       for (int64_t output = 0; output < outputs; ++output) {
         sum_rows<decltype(count)::value>(band[output], Whole<T, 1>{0, 0}, pixel, from_pitch,
                                          to + first * to_pitch + output * kLanes<T>, to_pitch);
@@ -85,7 +86,8 @@ void sum_deep_pixels(const Band<T>& band, const S* from, int64_t from_pitch, int
   for (int64_t row = 0; row < rows; ++row, from += from_pitch, to += to_pitch) {
     const auto pixel = [&](int index) INLINE_LAMBDA { return from + index * depth; };
     cover<T>(depth, [&](auto group) INLINE_LAMBDA {
-      for (int64_t output = 0; output < outputs; ++output) sum_group(band[output], group, pixel, to + output * depth);
+      for (int64_t output = 0; output < outputs; ++output)
+        sum_group(band[output], group, pixel, to + output * depth);
     });
   }
 }
@@ -93,15 +95,16 @@ void sum_deep_pixels(const Band<T>& band, const S* from, int64_t from_pitch, int
 }  // namespace
 
 template <class T>
-void BandPasses<T>::vertical(const Band<T>& band, Range outputs, const RowSet& from, std::span<const Range> runs,
-                             int64_t depth, Matrix to, Lookaheads& ahead) {
+void BandPasses<T>::vertical(const Band<T>& band, Range outputs, const RowSet& from,
+                             std::span<const Range> runs, int64_t depth, Matrix to, Lookaheads& ahead) {
   if (from.table != nullptr) {
-    const auto row_at = [table = from.table](int index) INLINE_LAMBDA { return static_cast<const T*>(table[index]); };
+    const auto row_at = [table = from.table](int index)
+                            INLINE_LAMBDA { return static_cast<const T*>(table[index]); };
     return sum_columns(band, outputs, row_at, runs, depth, to.as<T>(), to.pitch, ahead);
   }
   dispatch_pair<T>(from, to, [&]<class S, class D>() {
-    const auto row_at = [rows = from.as<const S>(), skipped = from.first * from.pitch, pitch = from.pitch](int index)
-                            INLINE_LAMBDA { return rows + (index * pitch - skipped); };
+    const auto row_at = [rows = from.as<const S>(), skipped = from.first * from.pitch, pitch = from.pitch](
+                            int index) INLINE_LAMBDA { return rows + (index * pitch - skipped); };
     sum_columns(band, outputs, row_at, runs, depth, to.as<D>(), to.pitch, ahead);
   });
 }
@@ -117,7 +120,9 @@ void BandPasses<T>::vertical_planes(const Band<T>& band, Range outputs, const Ro
       for (int64_t output = outputs.begin; output < outputs.end; ++output) {
         T* target = to + first * to_stride + (output - outputs.begin) * to_pitch;
         for (const Range run : runs) {
-          const auto row = [&](int y) INLINE_LAMBDA { return from.at<const S>(y) + first * plane_stride + run.begin; };
+          const auto row = [&](int y) INLINE_LAMBDA {
+            return from.at<const S>(y) + first * plane_stride + run.begin;
+          };
           partition<T>(run.size(), [&](auto group) INLINE_LAMBDA {
             sum_rows<decltype(count)::value>(band[output], group, row, plane_stride, target, to_stride);
           });
@@ -130,7 +135,8 @@ void BandPasses<T>::vertical_planes(const Band<T>& band, Range outputs, const Ro
 
 template <class T>
 void BandPasses<T>::vertical_transposed(const Band<T>& band, Range outputs, const T* from, int64_t from_pitch,
-                                        std::span<const Range> runs, int64_t depth, const RowSet& to, Range owned, Lookaheads& ahead) {
+                                        std::span<const Range> runs, int64_t depth, const RowSet& to,
+                                        Range owned, Lookaheads& ahead) {
   for (const Range run : runs) {
     for (int64_t output = outputs.begin; output < outputs.end; ++output) {
       if (run.begin == runs[0].begin) ahead.step();

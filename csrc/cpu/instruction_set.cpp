@@ -36,8 +36,6 @@ Backend choose() {
   return chosen;
 }
 
-std::string instruction_set_name() { return std::string(kNames.at(static_cast<size_t>(instruction_set()))); }
-
 }  // namespace
 
 Backend instruction_set() {
@@ -45,9 +43,15 @@ Backend instruction_set() {
   return chosen;
 }
 
+#ifdef REGIONOPS_DEFINES_SCHEMAS
+static std::string instruction_set_name() {
+  return std::string(kNames.at(static_cast<size_t>(instruction_set())));
+}
+
 STABLE_TORCH_LIBRARY_FRAGMENT(regionops, library) { library.def("_instruction_set() -> str"); }
 STABLE_TORCH_LIBRARY_IMPL(regionops, CompositeExplicitAutograd, library) {
   library.impl("_instruction_set", TORCH_BOX(&instruction_set_name));
 }
+#endif
 
 }  // namespace regionops

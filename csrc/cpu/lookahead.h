@@ -9,7 +9,7 @@ namespace regionops::inline CPU_CAPABILITY {
 class Lookahead {
  public:
   // Smaller tensors are likely to be in cache already.
-  static bool pays_for(const Image& image) { return image.numel() * size_of(image.dtype) > (4 << 20); }
+  static bool pays_for(const Image& image) { return image.numel() * size_of(image.dtype) > (10 << 20); }
 
   // Both return about how many bytes they queued.
   int64_t push(const Matrix& matrix, int64_t rows, int64_t columns) {
@@ -24,7 +24,8 @@ class Lookahead {
 
   int64_t push(const Image& image, const Patch& patch) {
     const Range rows = image.channels_last ? patch.pixels : patch.channels;
-    return push(matrix_of(image, patch), rows.size(), (image.channels_last ? patch.channels : patch.pixels).size());
+    return push(matrix_of(image, patch), rows.size(),
+                (image.channels_last ? patch.channels : patch.pixels).size());
   }
 
   bool idle() const { return begin_ == end_; }

@@ -11,7 +11,8 @@ int64_t threads_for(int64_t work) {
   return clamped<int64_t>(work / kWorkPerThread, 1, torch::stable::get_num_threads());
 }
 
-void run_workers(int64_t tasks, int64_t threads, void (*worker)(const void*, TaskQueue&), const void* context) {
+void run_workers(int64_t tasks, int64_t threads, void (*worker)(const void*, TaskQueue&),
+                 const void* context) {
   TaskQueue queue(tasks);
   threads = lesser(threads, tasks);
   if (threads <= 1) return worker(context, queue);

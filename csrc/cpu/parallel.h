@@ -31,15 +31,16 @@ int64_t threads_for(int64_t work);
 // How many tasks keep that many threads evenly busy.
 inline int64_t tasks_for(int64_t threads) { return threads == 1 ? 1 : 4 * threads; }
 
-void run_workers(int64_t tasks, int64_t threads, void (*worker)(const void*, TaskQueue&), const void* context);
+void run_workers(int64_t tasks, int64_t threads, void (*worker)(const void*, TaskQueue&),
+                 const void* context);
 
 // Calls `worker(TaskQueue&)` once on each thread, so that it can keep scratch memory from task to task.
 // If tasks throw, one of the exceptions reaches the caller.
 template <class Worker>
 void parallel_workers(int64_t tasks, int64_t threads, const Worker& worker) {
   run_workers(
-      tasks, threads, [](const void* context, TaskQueue& queue) { (*static_cast<const Worker*>(context))(queue); },
-      &worker);
+      tasks, threads,
+      [](const void* context, TaskQueue& queue) { (*static_cast<const Worker*>(context))(queue); }, &worker);
 }
 
 // Calls `body(Range)` on blocks that cover [0, items).

@@ -1,5 +1,5 @@
-// Cuts a separable operator on whole images into tiles of rows. Rows are numbered through all the planes, which
-// lets a tile span several small planes and many threads share one large one.
+// Cuts a separable operator on whole images into tiles of rows. Rows are numbered through all the planes,
+// which lets a tile span several small planes and many threads share one large one.
 #pragma once
 
 #include "cpu/lookahead.h"
@@ -21,9 +21,10 @@ struct RowTiles {
 
   template <class T>
   static RowTiles between(const Image& from, const Image& to) {
-    constexpr int64_t kNumbers = 512;    // In a row of the wider side.
+    constexpr int64_t kNumbers = 512;     // In a row of the wider side.
     constexpr int64_t kLeastPixels = 16;  // Narrower tiles would mostly be overlap.
-    const int64_t count = ceil_div(greater(from.width, to.width), greater(kLeastPixels, kNumbers / to.depth()));
+    const int64_t count =
+        ceil_div(greater(from.width, to.width), greater(kLeastPixels, kNumbers / to.depth()));
     return {from, to, round_up(ceil_div(to.width, count), to.depth() < kLanes<T> ? kLanes<T> : 1)};
   }
 
@@ -46,7 +47,8 @@ struct RowTiles {
     in_parallel<Workspace>([&](Range rows, Workspace& workspace) {
       rows.end = lesser(rows.end, rows.begin + tile_rows);
       const double ratio = double(from.height) / double(to.height);
-      look_ahead(workspace.ahead, rows, {int64_t(double(rows.begin) * ratio), int64_t(double(rows.end) * ratio)});
+      look_ahead(workspace.ahead, rows,
+                 {int64_t(double(rows.begin) * ratio), int64_t(double(rows.end) * ratio)});
       body(rows, workspace);
       return rows.end;
     });
@@ -64,7 +66,8 @@ struct RowTiles {
         end += to.height, top += from.height;
       }
       for (const bool whole_planes = end > rows.begin; end < rows.end && !whole_planes; ++end) {
-        const Range own = reach(y), grown = sources.hull({top + own.begin, top + own.end});
+        const Range own = reach(y),
+                    grown = own.empty() ? sources : sources.hull({top + own.begin, top + own.end});
         if (grown.size() > tile_rows && !sources.empty()) break;
         sources = grown;
         if (++y == to.height) y = 0, top += from.height;

@@ -22,7 +22,7 @@ struct alignas(64) SampleRow {
   // `position(cell)` must be free of branches for this to vectorise.
   template <class Position>
   INLINE void fill(int height, int width, Position&& position) {
-KEEP_LOOP
+    KEEP_LOOP
     for (int cell = 0; cell < kGroupCells; ++cell) {
       BilinearTap<T> tap = bilinear_tap<T>(position(cell), height, width);
       top[cell] = tap.inside ? tap.top : -1;
@@ -57,7 +57,8 @@ class SamplePooler {
   // The result of a box that is not finite: NaN, with no argmax.
   void poison(const Patch& patch) const {
     fill_patch(pooled_.values, patch, kAllBits);
-    if (pooled_.reduction == Reduction::max && pooled_.argmax.present()) fill_patch(pooled_.argmax, patch, kAllBits);
+    if (pooled_.reduction == Reduction::max && pooled_.argmax.present())
+      fill_patch(pooled_.argmax, patch, kAllBits);
   }
 
   // `pooled.values` is the gradient, and there is one part.

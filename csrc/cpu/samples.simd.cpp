@@ -21,12 +21,14 @@ struct Batch {
 
 // Calls `use(u, value)` for each vector of the group.
 template <class S, class T, class Group, class Use>
-INLINE void interpolate(const SampleRow<T>& row, int cell, const Window& window, int64_t offset, Group group, Use&& use) {
+INLINE void interpolate(const SampleRow<T>& row, int cell, const Window& window, int64_t offset, Group group,
+                        Use&& use) {
   using V = typename Group::Value;
   if (row.top[cell] < 0) [[unlikely]] {
     return each(group, [&](auto u) INLINE_LAMBDA { use(u, V(0)); });
   }
-  const S *top = window.rows.at<const S>(row.top[cell]) + offset, *bottom = window.rows.at<const S>(row.bottom[cell]) + offset;
+  const S *top = window.rows.at<const S>(row.top[cell]) + offset,
+          *bottom = window.rows.at<const S>(row.bottom[cell]) + offset;
   const int64_t left = row.left[cell] * window.pixel_stride, right = row.right[cell] * window.pixel_stride;
   each(group, [&](auto u) INLINE_LAMBDA {
     V sum = V(row.top_left[cell]) * group.get(top + left, u);
@@ -38,10 +40,12 @@ INLINE void interpolate(const SampleRow<T>& row, int cell, const Window& window,
 
 // `channel` is where a single number is; vectors carry their own place.
 template <Reduction How, class S, class T, class Group>
-INLINE void reduce_cell(const Batch<T>& batch, const Window& window, bool first_leads, int cell, int64_t channel, Group group) {
+INLINE void reduce_cell(const Batch<T>& batch, const Window& window, bool first_leads, int cell,
+                        int64_t channel, Group group) {
   using V = typename Group::Value;
   const int64_t offset = (cell & batch.part_mask) * window.part_stride + channel * window.channel_stride;
-  T *values = batch.values + cell * batch.pitch + channel, *labels = batch.labels + cell * batch.pitch + channel;
+  T *values = batch.values + cell * batch.pitch + channel,
+    *labels = batch.labels + cell * batch.pitch + channel;
   int64_t sample = batch.samples.begin;
   const SampleRow<T>* row = batch.rows;
   Values<Group> result, winner;
@@ -49,11 +53,13 @@ INLINE void reduce_cell(const Batch<T>& batch, const Window& window, bool first_
     const T start = How == Reduction::max ? -std::numeric_limits<T>::infinity() : 0;
     result[u] = sample == 0 ? V(start) : group.get(values, u);
     if constexpr (How != Reduction::mean) {
-      winner[u] = How == Reduction::max && sample == 0 ? V(label<T>(first_leads ? 0 : -1)) : group.get(labels, u);
+      winner[u] =
+          How == Reduction::max && sample == 0 ? V(label<T>(first_leads ? 0 : -1)) : group.get(labels, u);
     }
   });
   if (How == Reduction::max && first_leads && sample == 0) {
-    interpolate<S>(*row++, cell, window, offset, group, [&](auto u, V value) INLINE_LAMBDA { result[u] = value; });
+    interpolate<S>(*row++, cell, window, offset, group,
+                   [&](auto u, V value) INLINE_LAMBDA { result[u] = value; });
     ++sample;
   }
   for (; sample < batch.samples.end; ++sample) {
@@ -82,7 +88,8 @@ void reduce(const Batch<T> batch, const Window window, bool first_leads) {
   for (int cell = 0; cell < batch.cells; ++cell) {
     if (cell % kCellsPerStep == 0) window.ahead->step();
     if (window.channel_stride != 1 || readable == 1) {
-      for (int64_t c = 0; c < channels; ++c) reduce_cell<How, S>(batch, window, first_leads, cell, c, Single<T>{});
+      for (int64_t c = 0; c < channels; ++c)
+        reduce_cell<How, S>(batch, window, first_leads, cell, c, Single<T>{});
     } else {
       partition<T, kVectorsAtOnce>(readable, [&](auto group) INLINE_LAMBDA {
         reduce_cell<How, S>(batch, window, first_leads, cell, 0, group);
@@ -105,10 +112,12 @@ INLINE void spread_cells(const Batch<T>& batch, const Window& window, Group grou
       each(group, [&](auto u) INLINE_LAMBDA {
         grad[u] = group.get(batch.values + cell * batch.pitch, u);
         if constexpr (Selected) {
-          grad[u] = choose(native_labels(group.get(batch.labels + cell * batch.pitch, u)) == number, grad[u], V(0));
+          grad[u] =
+              choose(native_labels(group.get(batch.labels + cell * batch.pitch, u)) == number, grad[u], V(0));
         }
       });
-      const int64_t left = row->left[cell] * window.pixel_stride, right = row->right[cell] * window.pixel_stride;
+      const int64_t left = row->left[cell] * window.pixel_stride,
+                    right = row->right[cell] * window.pixel_stride;
       const auto add_row = [&](int y, T left_weight, T right_weight) INLINE_LAMBDA {
         if (!window.owned.holds(y)) return;
         T* pixels = static_cast<T*>(window.rows.table[y]);
@@ -126,8 +135,8 @@ INLINE void spread_cells(const Batch<T>& batch, const Window& window, Group grou
 template <bool Selected, class T>
 void spread(const Batch<T> batch, const Window window) {
   if (window.pixel_stride == 1) return spread_cells<Selected>(batch, window, Single<T>{});
-  partition<T, kVectorsAtOnce>(batch.pitch,
-                               [&](auto group) INLINE_LAMBDA { spread_cells<Selected>(batch, window, group); });
+  partition<T, kVectorsAtOnce>(
+      batch.pitch, [&](auto group) INLINE_LAMBDA { spread_cells<Selected>(batch, window, group); });
 }
 
 template <class T, class Update>
@@ -148,8 +157,13 @@ void SamplePooler<T>::forward(const CellGroup<T>& group, const Window& window) {
   if (group.samples == 0) std::fill_n(values, size, T(0)), std::fill_n(labels, size, label<T>(-1));
   if (how == Reduction::select) read_patch(pooled_.argmax, patch, labels, pitch);
   for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
-    const Batch<T> batch{rows,   block_of(group.samples, kRowsAtOnce, index), int(group.cells.size()),
-                         parts_ - 1, values, labels, pitch};
+    const Batch<T> batch{rows,
+                         block_of(group.samples, kRowsAtOnce, index),
+                         int(group.cells.size()),
+                         parts_ - 1,
+                         values,
+                         labels,
+                         pitch};
     group.fill(batch.samples, rows);
     dispatch_storage<T>(window.rows.dtype, [&]<class S>() {
       if (how == Reduction::mean) return reduce<Reduction::mean, S>(batch, window, false);
@@ -185,8 +199,13 @@ void SamplePooler<T>::backward(const CellGroup<T>& group, const Window& window) 
     update_all(values, size, [&](Vec<T> grad, int64_t /*i*/) { return grad * Vec<T>(group.weight); });
   }
   for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
-    const Batch<T> batch{rows,   block_of(group.samples, kRowsAtOnce, index), int(group.cells.size()),
-                         parts_ - 1, values, labels, pitch};
+    const Batch<T> batch{rows,
+                         block_of(group.samples, kRowsAtOnce, index),
+                         int(group.cells.size()),
+                         parts_ - 1,
+                         values,
+                         labels,
+                         pitch};
     group.fill(batch.samples, rows);
     selected ? spread<true>(batch, window) : spread<false>(batch, window);
   }

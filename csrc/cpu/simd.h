@@ -91,7 +91,8 @@ INLINE void store(D* to, Vec<T> v) {
 #elif defined(CPU_CAPABILITY_AVX2)
   } else if constexpr (std::is_same_v<D, uint8_t> && std::is_same_v<T, float>) {
     const __m256i low_bytes = _mm256_shuffle_epi8(_mm256_castps_si256(v), _mm256_set1_epi32(0x0C080400));
-    _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(low_bytes), _mm256_extracti128_si256(low_bytes, 1)));
+    _mm_storeu_si64(
+        to, _mm_unpacklo_epi32(_mm256_castsi256_si128(low_bytes), _mm256_extracti128_si256(low_bytes, 1)));
 #endif
   } else if constexpr (std::is_integral_v<D>) {
     const auto narrow = __builtin_convertvector(native_labels(v), Native<D, kLanes<T>>);
@@ -201,7 +202,8 @@ INLINE Vec<T> load_strided(const S* from) {
   if constexpr (Stride == 1) {
     return load<T>(from);
   } else {
-    return shuffle<EvenLanes>(load_strided<T, Stride / 2>(from), load_strided<T, Stride / 2>(from + Stride / 2 * kLanes<T>),
+    return shuffle<EvenLanes>(load_strided<T, Stride / 2>(from),
+                              load_strided<T, Stride / 2>(from + Stride / 2 * kLanes<T>),
                               std::make_integer_sequence<int, kLanes<T>>{});
   }
 }
@@ -210,7 +212,9 @@ INLINE Vec<T> load_strided(const S* from) {
 template <int Width, int Block, int Row>
 struct ZipWithinBlocks {
   static constexpr int kFirst = Row / Block * Block + Row % Block / 2, kSecond = kFirst + Block / 2;
-  static constexpr int pick(int i) { return i / Block * Block + Row % 2 * Block / 2 + i % Block / 2 + i % 2 * Width; }
+  static constexpr int pick(int i) {
+    return i / Block * Block + Row % 2 * Block / 2 + i % Block / 2 + i % 2 * Width;
+  }
 };
 
 template <int Width, int Block, int Row>

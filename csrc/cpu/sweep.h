@@ -1,8 +1,9 @@
 // Brings regions of feature maps to a kernel with the channels in the vector lanes.
 //
-// Regions are visited from the top of a map down. A ring holds the rows that they currently overlap, transposed
-// from NCHW, so each row is moved once and stays in cache for as long as it is needed. Going backward the ring
-// holds sums: a task owns its rows and channels, and adds regions in an order that no thread count changes.
+// Regions are visited from the top of a map down. A ring holds the rows that they currently overlap,
+// transposed from NCHW, so each row is moved once and stays in cache for as long as it is needed. Going
+// backward the ring holds sums: a task owns its rows and channels, and adds regions in an order that no
+// thread count changes.
 #pragma once
 
 #include <functional>
@@ -31,7 +32,7 @@ struct Window {
   int64_t pixel_stride, channel_stride, part_stride;
   Range channels;  // Within a part.
   Lookaheads* ahead;
-  Range owned;     // The rows that may be added to.
+  Range owned;  // The rows that may be added to.
 };
 
 struct Sweep {

@@ -8,10 +8,11 @@
 namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
-constexpr int64_t kRingBytes = 16 << 20;      // For each thread. Taller regions are read in place, or added in strips.
+constexpr int64_t kRingBytes =
+    16 << 20;  // For each thread. Taller regions are read in place, or added in strips.
 constexpr int64_t kRowsAhead = 2;
-constexpr int64_t kPlanesAtOnce = 16;         // When reading NCHW in place.
-constexpr int64_t kChannelsLastBytes = 256;   // Of each pixel, when accumulating a channels-last map.
+constexpr int64_t kPlanesAtOnce = 16;        // When reading NCHW in place.
+constexpr int64_t kChannelsLastBytes = 256;  // Of each pixel, when accumulating a channels-last map.
 
 using Footprints = std::span<const Footprint>;
 
@@ -112,7 +113,8 @@ class Ring {
   int64_t tallest() const { return tallest_; }
 
   Window window() {
-    return {{tile_of<T>(nullptr, 0), table_}, task_.depth, 1, part_size_, task_.channels, &ahead_, task_.rows};
+    return {
+        {tile_of<T>(nullptr, 0), table_}, task_.depth, 1, part_size_, task_.channels, &ahead_, task_.rows};
   }
 
   void load(int64_t y) {
@@ -156,7 +158,8 @@ class Ring {
   Range used(int64_t y) const {
     const Range columns = used_[y - live_.begin];
     if (columns.empty()) return {};
-    return {columns.begin / kLanes<T> * kLanes<T>, lesser(round_up(columns.end, kLanes<T>), task_.map->width)};
+    return {columns.begin / kLanes<T> * kLanes<T>,
+            lesser(round_up(columns.end, kLanes<T>), task_.map->width)};
   }
 
   T* at(int64_t part, int64_t y) const {
@@ -189,7 +192,8 @@ Window window_in_place(const Task& task, int64_t parts, Lookaheads& ahead) {
 }
 
 // Visits footprint i, while the pooled pixels of the next are fetched.
-void visit_one(const Sweep& sweep, const Task& task, size_t i, const Window& window, const Sweep::Visit& visit) {
+void visit_one(const Sweep& sweep, const Task& task, size_t i, const Window& window,
+               const Sweep::Visit& visit) {
   if (i + 1 < task.footprints.size() && Lookahead::pays_for(sweep.pooled)) {
     const Footprint& next = task.footprints[i + 1];
     Lookahead& ahead = window.ahead->output;
@@ -276,8 +280,12 @@ void Sweep::read() {
     const int64_t run = ceil_div(count, pieces_for(threads, blocks, load.reads, all_reads));
     for (int64_t b = 0; b < blocks; ++b) {
       for (int64_t first = 0; first < count; first += run) {
-        tasks.push_back({&map, image, load.footprints.subspan(first, lesser(run, count - first)),
-                         block_of(channels, block, b), {0, map.height}, worth_a_ring ? depth : 0});
+        tasks.push_back({&map,
+                         image,
+                         load.footprints.subspan(first, lesser(run, count - first)),
+                         block_of(channels, block, b),
+                         {0, map.height},
+                         worth_a_ring ? depth : 0});
       }
     }
   });
@@ -295,8 +303,10 @@ void Sweep::accumulate() {
     const int64_t widest = map.channels_last ? kChannelsLastBytes / int64_t{sizeof(T)} : vectors * kLanes<T>;
     const int64_t depth = channels < kLanes<T> / 4 ? 1 : lesser(widest, round_up(channels, kLanes<T>));
     const int64_t blocks = ceil_div(channels, depth);
-    const int64_t fitting = greater<int64_t>(1, kRingBytes / (map.width * parts * depth * int64_t{sizeof(T)}));
-    int64_t strip = ceil_div(map.height, pieces_for(threads, blocks, load.reads + map.pixels() * parts, all_work));
+    const int64_t fitting =
+        greater<int64_t>(1, kRingBytes / (map.width * parts * depth * int64_t{sizeof(T)}));
+    int64_t strip =
+        ceil_div(map.height, pieces_for(threads, blocks, load.reads + map.pixels() * parts, all_work));
     if (load.tallest > fitting) strip = lesser(strip, fitting);
     for (int64_t b = 0; b < blocks; ++b) {
       for (int64_t s = 0; s * strip < map.height; ++s) {

@@ -39,7 +39,8 @@ inline Matrix matrix_of(const Image& image, const Patch& patch) {
 template <class T>
 void read_patch(const Image& image, const Patch& patch, T* tile, int64_t pitch) {
   const int64_t pixels = patch.pixels.size(), channels = patch.channels.size();
-  if (image.channels_last) return copy_matrix<T>(matrix_of(image, patch), tile_of(tile, pitch), pixels, channels);
+  if (image.channels_last)
+    return copy_matrix<T>(matrix_of(image, patch), tile_of(tile, pitch), pixels, channels);
   transpose_matrix<T>(matrix_of(image, patch), tile_of(tile, pitch), channels, pixels);
 }
 

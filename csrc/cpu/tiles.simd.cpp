@@ -32,17 +32,28 @@ INLINE void transpose_whole(const S* from, int64_t from_pitch, D* to, int64_t to
   unrolled<kLanes<T>>([&](auto i) INLINE_LAMBDA { store(to + i * to_pitch, square[i]); });
 }
 
+// One lane of `load` and `store`.
+template <class T, class D, class S>
+INLINE D converted(S value) {
+  if constexpr (std::is_integral_v<S>) {
+    return label<T>(value);
+  } else if constexpr (std::is_integral_v<D>) {
+    return static_cast<D>(native_labels(value));
+  } else {
+    return static_cast<D>(static_cast<T>(value));
+  }
+}
+
 template <class T, class S, class D>
-[[gnu::noinline]] void transpose_part(const S* from, int64_t from_pitch, D* to, int64_t to_pitch, int64_t rows,
-                                      int64_t columns) {
-  constexpr int64_t kFewElements = 24;
-  if constexpr (std::is_same_v<S, D>) {
-    if (rows * columns <= kFewElements) {
-      for (int64_t column = 0; column < columns; ++column) {
-        for (int64_t row = 0; row < rows; ++row) to[column * to_pitch + row] = from[row * from_pitch + column];
-      }
-      return;
+[[gnu::noinline]] void transpose_part(const S* from, int64_t from_pitch, D* to, int64_t to_pitch,
+                                      int64_t rows, int64_t columns) {
+  constexpr int64_t kFewElements = kBackend == Backend::avx512 ? 24 : 32;
+  if (rows * columns <= kFewElements) {
+    for (int64_t column = 0; column < columns; ++column) {
+      for (int64_t row = 0; row < rows; ++row)
+        to[column * to_pitch + row] = converted<T, D>(from[row * from_pitch + column]);
     }
+    return;
   }
   Square<T> square;
   unrolled<kLanes<T>>([&](auto i) INLINE_LAMBDA {
@@ -56,7 +67,8 @@ template <class T, class S, class D>
 
 // A ragged edge is covered by a whole square that overlaps its neighbour, where there is room for one.
 template <class T, class S, class D>
-void transpose_rows(const S* from, int64_t from_pitch, D* to, int64_t to_pitch, int64_t rows, int64_t columns) {
+void transpose_rows(const S* from, int64_t from_pitch, D* to, int64_t to_pitch, int64_t rows,
+                    int64_t columns) {
   constexpr int64_t kWidth = kLanes<T>;
   const int64_t tall = lesser(rows, kWidth), wide = lesser(columns, kWidth);
   for (int64_t next_row = 0; next_row < rows; next_row += kWidth) {

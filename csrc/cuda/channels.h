@@ -1,4 +1,5 @@
-// A thread takes a few consecutive channels of one pixel, so that they share its geometry and its loads overlap.
+// A thread takes a few consecutive channels of one pixel, so that they share its geometry and its loads
+// overlap.
 #pragma once
 
 #include <cmath>
@@ -124,7 +125,8 @@ template <class Kernel>
 void for_each_pixel(const Image& image, const Kernel& kernel) {
   const int64_t groups = ceil_div(image.channels, Kernel::kWidth);
   for_each_index(image.batch * groups * image.pixels(),
-                 EachPixel<Kernel>{kernel, Divisor(groups), Divisor(image.pixels()), Divisor(image.width), image.channels_last});
+                 EachPixel<Kernel>{kernel, Divisor(groups), Divisor(image.pixels()), Divisor(image.width),
+                                   image.channels_last});
 }
 
 // E is any type of the right size.
@@ -136,8 +138,10 @@ struct CopyImage {
   DEVICE void operator()(Place at) const {
     E values[kWidth];
     channels_of<kWidth>(from, at.channel, from.channels)
-        .read(from.as<const E>() + from.offset(at.n, at.channel, at.pixel), [&](int r, E value) { values[r] = value; });
-    channels_of<kWidth>(to, at.channel, to.channels).write(to.as<E>() + to.offset(at.n, at.channel, at.pixel), values);
+        .read(from.as<const E>() + from.offset(at.n, at.channel, at.pixel),
+              [&](int r, E value) { values[r] = value; });
+    channels_of<kWidth>(to, at.channel, to.channels)
+        .write(to.as<E>() + to.offset(at.n, at.channel, at.pixel), values);
   }
 };
 

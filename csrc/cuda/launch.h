@@ -1,4 +1,5 @@
-// Kernels are structs with a device operator(). A grid takes as many turns as it needs, so nothing limits a launch.
+// Kernels are structs with a device operator(). A grid takes as many turns as it needs, so nothing limits a
+// launch.
 #pragma once
 
 #include <bit>
@@ -12,16 +13,19 @@
 namespace regionops::cuda {
 
 inline constexpr int kWarp = 32, kThreads = 256;
-inline constexpr int kLeastBlocks = 2;  // On a multiprocessor. Without a number the assembler spills to fit more.
+inline constexpr int kLeastBlocks =
+    2;  // On a multiprocessor. Without a number the assembler spills to fit more.
 
 template <class Kernel>
-__global__ void __launch_bounds__(kThreads, kLeastBlocks) each_index(const __grid_constant__ Kernel kernel, int64_t count) {
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    each_index(const __grid_constant__ Kernel kernel, int64_t count) {
   const int64_t step = int64_t{gridDim.x} * kThreads;
   for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count; i += step) kernel(i);
 }
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, kLeastBlocks) each_block(const __grid_constant__ Kernel kernel, int64_t count) {
+__global__ void __launch_bounds__(Kernel::kThreads, kLeastBlocks)
+    each_block(const __grid_constant__ Kernel kernel, int64_t count) {
   __shared__ typename Kernel::Shared shared;
   for (int64_t block = blockIdx.x; block < count; block += gridDim.x) {
     kernel(block, int(threadIdx.x), shared);
@@ -32,7 +36,8 @@ __global__ void __launch_bounds__(Kernel::kThreads, kLeastBlocks) each_block(con
 // Calls `kernel(i)` in one thread for each i in [0, count).
 template <class Kernel>
 void for_each_index(int64_t count, const Kernel& kernel) {
-  if (count > 0) start(each_index<Kernel>, lesser(ceil_div(count, kThreads), kMostBlocks), kThreads, false, kernel, count);
+  if (count > 0)
+    start(each_index<Kernel>, lesser(ceil_div(count, kThreads), kMostBlocks), kThreads, false, kernel, count);
 }
 
 // Calls `kernel(block, thread, shared)` in Kernel::kThreads threads for each block in [0, count).
@@ -69,7 +74,8 @@ class Divisor {
   uint32_t magic_ = 1, shift_ = 0;
 };
 
-// Lists, in the order of the threads, the values of those that want it. Every thread of the block must call `fill`.
+// Lists, in the order of the threads, the values of those that want it. Every thread of the block must call
+// `fill`.
 template <class Value, int Threads>
 struct SharedList {
   int warp_counts[Threads / kWarp];

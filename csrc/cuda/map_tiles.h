@@ -1,5 +1,5 @@
-// Gradients without atomics. A block owns a tile of a map and some of its channels, finds the regions that touch
-// it, adds them in their sorted order and writes the tile once, zeros included.
+// Gradients without atomics. A block owns a tile of a map and some of its channels, finds the regions that
+// touch it, adds them in their sorted order and writes the tile once, zeros included.
 #pragma once
 
 #include "cuda/channels.h"
@@ -30,14 +30,16 @@ struct RegionIndex {
   template <int Threads, class Visit>
   DEVICE void for_each_list(const Footprint& tile, int thread, List<Threads>& list, Visit&& visit) const {
     const auto first_from = [&](int64_t row) {
-      return partition_point({0, count}, [&](int64_t i) { return int64_t(sorted.keys[i]) < tile.map * rows + row; });
+      return partition_point({0, count},
+                             [&](int64_t i) { return int64_t(sorted.keys[i]) < tile.map * rows + row; });
     };
     const int64_t begin = first_from(greater<int64_t>(0, tile.reach.rows.begin - *tallest));
     const int64_t end = first_from(tile.reach.rows.end);
     for (int64_t first = begin; first < end; first += Threads) {
       const int64_t region = first + thread < end ? int64_t(sorted.values[first + thread]) : -1;
       const Extent extent = region >= 0 ? extents[region] : Extent{};
-      visit(list.fill(thread, tile.reach.meets({{extent.top, extent.bottom}, {extent.left, extent.right}}), region));
+      visit(list.fill(thread, tile.reach.meets({{extent.top, extent.bottom}, {extent.left, extent.right}}),
+                      region));
     }
   }
 };
@@ -54,7 +56,8 @@ struct LocateRegions {
     const auto [map, reach] = regions.footprint(region);
     pairs.keys[region] = reach.empty() ? maps * rows : map * rows + reach.rows.begin;
     pairs.values[region] = region;
-    extents[region] = {int(reach.rows.begin), int(reach.rows.end), int(reach.columns.begin), int(reach.columns.end)};
+    extents[region] = {int(reach.rows.begin), int(reach.rows.end), int(reach.columns.begin),
+                       int(reach.columns.end)};
     if (!reach.empty()) atomicMax(tallest, int(reach.rows.size()));
   }
 };
@@ -66,7 +69,8 @@ class IndexedRegions {
   IndexedRegions(const Regions& regions, int64_t count, int64_t maps, int64_t rows)
       : pairs_(count), extents_(count), tallest_(1) {
     fill_bytes(tallest_.get(), 0, sizeof(int));
-    for_each_index(count, LocateRegions<Regions>{regions, pairs_.get(), extents_.get(), tallest_.get(), maps, rows});
+    for_each_index(count,
+                   LocateRegions<Regions>{regions, pairs_.get(), extents_.get(), tallest_.get(), maps, rows});
     pairs_ = pairs_.sorted(maps * rows);
     index_ = {pairs_.get(), extents_.get(), tallest_.get(), count, rows};
   }
@@ -89,7 +93,8 @@ class MapTiles {
   };
 
   MapTiles() = default;
-  MapTiles(int64_t maps, int64_t channels, const Image& size, int tile_channels, int tile_height, int tile_width)
+  MapTiles(int64_t maps, int64_t channels, const Image& size, int tile_channels, int tile_height,
+           int tile_width)
       : blocks_(ceil_div(channels, tile_channels)),
         across_(ceil_div(size.width, tile_width)),
         down_(ceil_div(size.height, tile_height)),
@@ -106,7 +111,8 @@ class MapTiles {
     const auto [tile, block] = blocks_.divide(number);
     const auto [strip, column] = across_.divide(tile);
     const auto [map, row] = down_.divide(strip);
-    return {{map, {block_of(height_, tile_height_, row), block_of(width_, tile_width_, column)}}, block * tile_channels_};
+    return {{map, {block_of(height_, tile_height_, row), block_of(width_, tile_width_, column)}},
+            block * tile_channels_};
   }
 
  private:

@@ -12,7 +12,9 @@ inline constexpr int64_t kMostBlocks = INT32_MAX;
 
 inline cudaStream_t stream() { return static_cast<cudaStream_t>(Session::current().stream()); }
 
-inline void check(cudaError_t status) { require(status == cudaSuccess, "CUDA error: ", cudaGetErrorString(status)); }
+inline void check(cudaError_t status) {
+  require(status == cudaSuccess, "CUDA error: ", cudaGetErrorString(status));
+}
 
 template <class... Args>
 void start(void (*kernel)(Args...), int64_t blocks, int threads, bool /*has_barriers*/, const Args&... args) {

@@ -16,13 +16,18 @@ inline constexpr int kSampleChannels = sizeof(S) == 8 ? 4 : 8;
 
 // Pools the cell at `place` from the channels of `map` that start at `source`.
 template <class S, class Cell>
-DEVICE void pool_cell(const Cell& cell, const Image& map, const S* source, const Pooled& pooled, Place place) {
+DEVICE void pool_cell(const Cell& cell, const Image& map, const S* source, const Pooled& pooled,
+                      Place place) {
   using T = Acc<S>;
   constexpr int kWidth = kSampleChannels<S>;
   const Reduction how = pooled.reduction;
   const int height = int(map.height), width = int(map.width);
-  const auto channels = [&](const Image& image) { return channels_of<kWidth>(image, place.channel, pooled.values.channels); };
-  const auto here = [&](const Image& image) { return image + image.offset(place.n, place.channel, place.pixel); };
+  const auto channels = [&](const Image& image) {
+    return channels_of<kWidth>(image, place.channel, pooled.values.channels);
+  };
+  const auto here = [&](const Image& image) {
+    return image + image.offset(place.n, place.channel, place.pixel);
+  };
   T result[kWidth];
   int winner[kWidth];
   fill(result, how == Reduction::max ? -std::numeric_limits<T>::infinity() : T(0));
@@ -63,11 +68,12 @@ DEVICE void pool_cell(const Cell& cell, const Image& map, const S* source, const
     if (!cell.finite) result[r] = std::numeric_limits<T>::quiet_NaN();
   }
   channels(pooled.values).write(here(pooled.values).template as<S>(), result);
-  if (how == Reduction::max && pooled.argmax.present()) channels(pooled.argmax).write_indices(here(pooled.argmax), winner);
+  if (how == Reduction::max && pooled.argmax.present())
+    channels(pooled.argmax).write_indices(here(pooled.argmax), winner);
 }
 
-// The gradient. Every channel has its own winner, so a thread owns one channel of a tile, in shared memory, and
-// adds cell after cell to it. Regions are single cells: `cells.cell(i)` and `cells.footprint(i)` describe
+// The gradient. Every channel has its own winner, so a thread owns one channel of a tile, in shared memory,
+// and adds cell after cell to it. Regions are single cells: `cells.cell(i)` and `cells.footprint(i)` describe
 // pixel i of the pooled tensor. A map is one of `parts` groups of channels of an image.
 template <class S, class Cells>
 struct SpreadSamples {
@@ -143,10 +149,13 @@ struct SpreadSamples {
 
   DEVICE void write(const Footprint& tile, int64_t first_channel, int thread, const Shared& shared) const {
     constexpr int kPixels = kTileHeight * kTileWidth;
-    S* target = map.as<S>() + map.offset(tile.map / parts, tile.map % parts * grads.channels + first_channel, 0);
+    S* target =
+        map.as<S>() + map.offset(tile.map / parts, tile.map % parts * grads.channels + first_channel, 0);
     for (int i = thread; i < kPixels * kThreads; i += kThreads) {
-      const int pixel = map.channels_last ? i / kThreads : i % kPixels, c = map.channels_last ? thread : i / kPixels;
-      const int64_t y = tile.reach.rows.begin + pixel / kTileWidth, x = tile.reach.columns.begin + pixel % kTileWidth;
+      const int pixel = map.channels_last ? i / kThreads : i % kPixels,
+                c = map.channels_last ? thread : i / kPixels;
+      const int64_t y = tile.reach.rows.begin + pixel / kTileWidth,
+                    x = tile.reach.columns.begin + pixel % kTileWidth;
       if (y < map.height && x < map.width && first_channel + c < grads.channels) {
         target[map.offset(0, c, y * map.width + x)] = static_cast<S>(shared.sums[pixel][c]);
       }
@@ -155,11 +164,13 @@ struct SpreadSamples {
 };
 
 template <class S, class Cells>
-void spread_samples(const Cells& cells, const Image& map, const Image& pooled, const Image& argmax, int parts) {
+void spread_samples(const Cells& cells, const Image& map, const Image& pooled, const Image& argmax,
+                    int parts) {
   using Kernel = SpreadSamples<S, Cells>;
   const ChannelsLast grads(pooled), winners(argmax);
   const IndexedRegions index(cells, pooled.batch * pooled.pixels(), map.batch * parts, map.height);
-  const MapTiles tiles(map.batch * parts, pooled.channels, map, Kernel::kThreads, Kernel::kTileHeight, Kernel::kTileWidth);
+  const MapTiles tiles(map.batch * parts, pooled.channels, map, Kernel::kThreads, Kernel::kTileHeight,
+                       Kernel::kTileWidth);
   for_each_block(tiles.count(), Kernel{cells, *index, tiles, map, *grads, *winners, parts});
 }
 

@@ -75,7 +75,9 @@ class Box3d {
   }
 
   // log2 of the longer side, roughly.
-  HOST_DEVICE int size_exponent() const { return clamped(std::ilogb(greater(limit_u_, limit_v_)), -60, 60) + 1; }
+  HOST_DEVICE int size_exponent() const {
+    return clamped(std::ilogb(greater(limit_u_, limit_v_)), -60, 60) + 1;
+  }
 
  private:
   // For any x of type T, x < rounded_up(limit) exactly when x < limit.

@@ -42,7 +42,9 @@ class CubicAxis {
   // The inputs that output `o` reads. Both ends rise with `o`.
   HOST_DEVICE Range window(int64_t o) const {
     const double at = centre(o), size = double(inputs_);
-    const auto index = [](double value, double most) { return static_cast<int64_t>(clamped(value, 0.0, most)); };
+    const auto index = [](double value, double most) {
+      return static_cast<int64_t>(clamped(value, 0.0, most));
+    };
     if (antialias_) return {index(at - 2 * stretch() + 0.5, size), index(at + 2 * stretch() + 0.5, size)};
     return {index(std::floor(at) - 1, size - 1), index(std::floor(at) + 2, size - 1) + 1};
   }

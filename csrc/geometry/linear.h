@@ -41,7 +41,9 @@ HOST_DEVICE Range linear_reach(T a, T b, int size) {
 struct Reach {
   Range rows, columns;
   HOST_DEVICE bool empty() const { return rows.empty() || columns.empty(); }
-  HOST_DEVICE bool meets(const Reach& other) const { return rows.meets(other.rows) && columns.meets(other.columns); }
+  HOST_DEVICE bool meets(const Reach& other) const {
+    return rows.meets(other.rows) && columns.meets(other.columns);
+  }
 };
 
 // A sample in the plane. The weights are those of (y.lo, x.lo), (y.lo, x.hi), (y.hi, x.lo) and (y.hi, x.hi).
@@ -56,8 +58,15 @@ template <class W, class T>
 HOST_DEVICE BilinearTap<W> bilinear_tap(Point<T> at, int height, int width) {
   LinearTap<T> y = linear_tap(at.y, height), x = linear_tap(at.x, width);
   const W fy = W(y.frac), fx = W(x.frac);
-  return {y.lo,          y.hi,          x.lo,    x.hi, (1 - fy) * (1 - fx), (1 - fy) * fx,
-          fy * (1 - fx), fy * fx, static_cast<bool>(y.inside & x.inside)};
+  return {y.lo,
+          y.hi,
+          x.lo,
+          x.hi,
+          (1 - fy) * (1 - fx),
+          (1 - fy) * fx,
+          fy * (1 - fx),
+          fy * fx,
+          static_cast<bool>(y.inside & x.inside)};
 }
 
 }  // namespace regionops

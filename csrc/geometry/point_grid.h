@@ -1,7 +1,7 @@
 // The spatial index of the point-cloud operators: square cells on the ground plane, wrapped onto a torus.
 //
-// Wrapping needs no bounds, so a stray point or box far away cannot coarsen the grid. Cells that share a slot,
-// like samples of a batch that do, only add candidates for the exact test to reject.
+// Wrapping needs no bounds, so a stray point or box far away cannot coarsen the grid. Cells that share a
+// slot, like samples of a batch that do, only add candidates for the exact test to reject.
 #pragma once
 
 #include "geometry/box3d.h"
@@ -34,9 +34,10 @@ class PointGrid {
     const int side = 1 << bits_, top = cell(bounds.y0), left = cell(bounds.x0) & mask();
     const int rows = lesser(cell(bounds.y1) - top + 1, side);
     const int right = left + lesser(cell(bounds.x1) - cell(bounds.x0) + 1, side);
-    for (int piece = 0; piece < 2 * rows; piece += right > side ? 1 : 2) {
+    for (int piece = 0; piece<2 * rows; piece += right> side ? 1 : 2) {
       const int start = row_start(top + piece / 2, sample);
-      visit(piece % 2 == 0 ? Range{start + left, start + lesser(right, side)} : Range{start, start + right - side});
+      visit(piece % 2 == 0 ? Range{start + left, start + lesser(right, side)}
+                           : Range{start, start + right - side});
     }
   }
 

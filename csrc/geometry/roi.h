@@ -9,8 +9,9 @@ namespace regionops {
 
 // One axis of a box, cut into bins of `grid` evenly spaced samples each.
 //
-// Sample i of bin p is at origin(p) + offset(i). When a bin is longer than the map, only a stretch of `visited`
-// samples is numbered: it covers the map and one sample beyond each end, so a huge box costs what the map does.
+// Sample i of bin p is at origin(p) + offset(i). When a bin is longer than the map, only a stretch of
+// `visited` samples is numbered: it covers the map and one sample beyond each end, so a huge box costs what
+// the map does.
 template <class T>
 class BinAxis {
  public:
@@ -111,7 +112,9 @@ struct Roi {
     x = BinAxis<T>(start.x, extent.x, how.bins_x, how.sampling_ratio, low.x, span.x);
   }
 
-  HOST_DEVICE Point<T> place(T v, T u) const { return {v * cos - u * sin + centre.y, v * sin + u * cos + centre.x}; }
+  HOST_DEVICE Point<T> place(T v, T u) const {
+    return {v * cos - u * sin + centre.y, v * sin + u * cos + centre.x};
+  }
   HOST_DEVICE int64_t samples() const { return int64_t{y.visited()} * x.visited(); }
   HOST_DEVICE T sample_weight() const { return 1 / greater(T(1), y.grid() * x.grid()); }
 
@@ -129,7 +132,8 @@ struct Roi {
   }
 };
 
-// Calls `emit(pixel, weight)` in rising order for the pixels that the mean over bin p of an upright box reads.
+// Calls `emit(pixel, weight)` in rising order for the pixels that the mean over bin p of an upright box
+// reads.
 template <class T, class Emit>
 HOST_DEVICE void for_each_bin_tap(const BinAxis<T>& axis, int p, int size, Emit&& emit) {
   const int count = axis.visited();

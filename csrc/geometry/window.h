@@ -23,7 +23,8 @@ struct PoolAxis {
   HOST_DEVICE Range taps(int64_t o) const {
     const int64_t start = position(o, 0);
     if (dilation == 1) return {greater<int64_t>(0, -start), lesser(kernel, inputs - start)};
-    return {greater<int64_t>(0, ceil_div(-start, dilation)), lesser(kernel, ceil_div(inputs - start, dilation))};
+    return {greater<int64_t>(0, ceil_div(-start, dilation)),
+            lesser(kernel, ceil_div(inputs - start, dilation))};
   }
 
   // The pixels from the start of the first of these windows to the end of the last.

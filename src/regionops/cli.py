@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from . import _standins
+from . import _standins, check
 from .bench import command as bench
 from .info import describe
 
@@ -24,5 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     timing = commands.add_parser("bench", help="time the operators beside their peers and the memory floor")
     bench.add_arguments(timing)
     timing.set_defaults(run=bench.main)
+    checking = commands.add_parser("check", help="compare every operator on a device with the CPU")
+    checking.add_argument("--device", required=True, help="such as cuda, npu, mps or xpu")
+    checking.set_defaults(run=lambda options: check.main(options.device))
     options = parser.parse_args(arguments)
     return options.run(options)

@@ -12,7 +12,6 @@ function(add_cuda_on_host name)
   target_compile_options(${name} PRIVATE -O1 -g1 -Wno-unknown-pragmas -fno-strict-aliasing ${ARGN})
   target_link_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE common host_runtime cuda_operators core ${TORCH_CPU})
-  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endfunction()
 
 add_cuda_on_host(cuda_on_host_address -fsanitize=address -fsanitize=alignment -fno-sanitize-recover=all)

@@ -1,5 +1,5 @@
-// The threads of a block are fibers that take turns at barriers. This file is built without the sanitizers, and
-// tells them only of the ordering that a GPU would promise.
+// The threads of a block are fibers that take turns at barriers. This file is built without the sanitizers,
+// and tells them only of the ordering that a GPU would promise.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -151,7 +151,8 @@ unsigned __ballot_sync(unsigned /*mask*/, bool vote) {
 }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
-void regionops::cuda::run_grid(int64_t blocks, int threads, bool has_barriers, const std::function<void()>& thread) {
+void regionops::cuda::run_grid(int64_t blocks, int threads, bool has_barriers,
+                               const std::function<void()>& thread) {
   const std::lock_guard lock(grid.mutex);
   grid.blocks = static_cast<unsigned>(blocks);
   grid.threads = threads;

@@ -157,7 +157,9 @@ def test_other_ways_to_run_a_model_keep_working():
     with regionops.enable():
         exported = torch.export.export(Model(), (x, ROIS))
         assert "regionops" not in str(exported.run_decompositions().graph)
-        models = [torch.compile(Model(), fullgraph=True), exported.module(), torch.jit.script(Model()), torch.jit.trace(Model(), (x, ROIS))]
+        models = [torch.compile(Model(), fullgraph=True), exported.module()]
+        if hasattr(torch.jit, "script"):
+            models += [torch.jit.script(Model()), torch.jit.trace(Model(), (x, ROIS))]
         for model in models:
             assert_matches(model(x, ROIS), expected)
             assert_matches(gradient(lambda x, model=model: model(x, ROIS), x), expected_grad)

@@ -1,5 +1,5 @@
-// A PrivateUse1 device, the kind that torch_npu is. Its memory is the host's and its kernels are the CPU's, but only
-// the dispatcher knows that. It records which operators it is asked for, and how much memory.
+// A PrivateUse1 device, the kind that torch_npu is. Its memory is the host's and its kernels are the CPU's,
+// but only the dispatcher knows that. It records which operators it is asked for, and how much memory.
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
@@ -47,7 +47,9 @@ struct Allocator final : c10::Allocator {
     in_use -= block->bytes;
     c10::free_cpu(block->data);
   }
-  void copy_data(void* to, const void* from, size_t count) const override { default_copy_data(to, from, count); }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
+  }
 } allocator;
 
 struct Hooks final : at::PrivateUse1HooksInterface {
@@ -57,23 +59,29 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
   c10::Device getDevice() const override { return {kType, 0}; }
   c10::Device exchangeDevice(c10::Device /*device*/) const override { return getDevice(); }
-  c10::Stream getStream(c10::Device device) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, device); }
+  c10::Stream getStream(c10::Device device) const noexcept override {
+    return c10::Stream(c10::Stream::DEFAULT, device);
+  }
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/, c10::EventFlag /*flag*/) const override {}
+  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/,
+              c10::EventFlag /*flag*/) const override {}
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
 };
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
-const bool kRegistered = (c10::SetAllocator(kType, &allocator), at::RegisterPrivateUse1HooksInterface(new Hooks), true);
+const bool kRegistered =
+    (c10::SetAllocator(kType, &allocator), at::RegisterPrivateUse1HooksInterface(new Hooks), true);
 
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, std::optional<at::ScalarType> dtype,
-                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/, std::optional<bool> /*pin*/) {
+                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+                         std::optional<bool> /*pin*/) {
   if (dtype == at::kDouble) record("float64");
   return at::detail::empty_strided_generic(size, stride, &allocator, kKeys, c10::dtype_or_default(dtype));
 }
 
-at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
-                 std::optional<at::Device> /*device*/, std::optional<bool> /*pin*/, std::optional<at::MemoryFormat> format) {
+at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
+                 std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+                 std::optional<bool> /*pin*/, std::optional<at::MemoryFormat> format) {
   if (dtype == at::kDouble) record("float64");
   return at::detail::empty_generic(size, &allocator, kKeys, c10::dtype_or_default(dtype), format);
 }
@@ -81,10 +89,12 @@ at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype, std:
 at::Tensor on_host(const at::Tensor& tensor) {
   if (tensor.is_cpu()) return tensor;
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.options().device(at::kCPU));
-  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.options().device(at::kCPU));
+  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(),
+                       tensor.options().device(at::kCPU));
 }
 
-const at::Tensor& resize_in_place(const at::Tensor& self, at::IntArrayRef size, std::optional<at::MemoryFormat> format) {
+const at::Tensor& resize_in_place(const at::Tensor& self, at::IntArrayRef size,
+                                  std::optional<at::MemoryFormat> format) {
   if (self.sizes() == size && !format) return self;
   const at::Tensor fresh = empty(size, self.scalar_type(), {}, {}, {}, format);
   self.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
@@ -125,7 +135,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_reshape_alias", at::native::_reshape_alias);
 }
 
-TORCH_LIBRARY_IMPL(_, PrivateUse1, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>()); }
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+}
 
 TORCH_LIBRARY(private_device, library) {
   library.def("take_requests", [] {

@@ -1,5 +1,5 @@
-// Two banded passes, on tiles that stay in cache. The horizontal pass is the dearer, so it runs where there are
-// fewer rows.
+// Two banded passes, on tiles that stay in cache. The horizontal pass is the dearer, so it runs where there
+// are fewer rows.
 #include "cpu/band_passes.h"
 #include "cpu/row_tiles.h"
 #include "ops/bicubic/kernels.h"
@@ -11,7 +11,8 @@ constexpr int64_t kTileBytes = 256 << 10;
 
 template <class T>
 Band<T> band_of(const CubicAxis& axis, bool transposed, std::pmr::memory_resource* memory) {
-  Band<T> band(axis.outputs(), lesser(axis.outputs() * axis.most_taps(), 6 * (axis.inputs() + axis.outputs())), memory);
+  Band<T> band(axis.outputs(),
+               lesser(axis.outputs() * axis.most_taps(), 6 * (axis.inputs() + axis.outputs())), memory);
   for (int64_t output = 0; output < axis.outputs(); ++output) {
     axis.for_each_tap(output, [&](int64_t input, double weight) { band.add(input, T(weight)); });
     band.end_output();
@@ -84,12 +85,13 @@ class Resizer {
     const int64_t pitch = round_up(block.outputs.size() * depth_, kLanes<T>);
     const Matrix tile = tile_of(workspace.tile.get(sources.size() * pitch), pitch);
     const int64_t left = block.inputs.runs.empty() ? 0 : block.inputs.runs[0].begin;
-    Passes::horizontal(block.band, RowTiles::at(from, sources.begin, left), sources.size(), block.inputs.size, depth_,
-                       tile, workspace.turned);
+    Passes::horizontal(block.band, RowTiles::at(from, sources.begin, left), sources.size(), block.inputs.size,
+                       depth_, tile, workspace.turned);
     const Range all{0, block.outputs.size()};
     tiles_.for_each_plane(rows, [&](int64_t plane, Range within) {
       Passes::vertical(y_, within, {tile, nullptr, sources.begin - plane * from.height}, {&all, 1}, depth_,
-                       RowTiles::at(to, plane * to.height + within.begin, block.outputs.begin), workspace.ahead);
+                       RowTiles::at(to, plane * to.height + within.begin, block.outputs.begin),
+                       workspace.ahead);
     });
   }
 

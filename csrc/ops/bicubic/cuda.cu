@@ -24,12 +24,14 @@ struct Table {
     if (i < axis.outputs()) {
       const Range window = axis.window(i);
       windows[i] = {int(window.begin), int(window.end)};
-      axis.for_each_tap(i, [&](int64_t input, double weight) { weights[(input - window.begin) * live + i] = T(weight); });
+      axis.for_each_tap(
+          i, [&](int64_t input, double weight) { weights[(input - window.begin) * live + i] = T(weight); });
       return;
     }
     const int64_t input = i - axis.outputs();
     const int64_t begin = partition_point({0, live}, [&](int64_t o) { return axis.window(o).end <= input; });
-    const int64_t end = partition_point({begin, live}, [&](int64_t o) { return axis.window(o).begin <= input; });
+    const int64_t end =
+        partition_point({begin, live}, [&](int64_t o) { return axis.window(o).begin <= input; });
     readers[input] = {int(begin), int(end)};
   }
 };
@@ -60,7 +62,8 @@ struct FillTables {
   DEVICE void operator()(int64_t i) const { i < y_entries ? y.fill(i) : x.fill(i - y_entries); }
 };
 
-// From [outer, sources, inner] to [outer, targets, inner]. A thread applies its weights to kWidth of the outer.
+// From [outer, sources, inner] to [outer, targets, inner]. A thread applies its weights to kWidth of the
+// outer.
 template <class S, class D, class T>
 struct Pass {
   static constexpr int kWidth = 4;
@@ -85,7 +88,8 @@ struct Pass {
                                   : table.weights[(at - span.begin) * table.live + target];
       if (weight != 0) Channels<kWidth>{sources * step, count}.add(sums, weight, source);
     }
-    Channels<kWidth>{targets.value() * step, count}.write(to + (first * targets.value() + target) * step + within, sums);
+    Channels<kWidth>{targets.value() * step, count}.write(
+        to + (first * targets.value() + target) * step + within, sums);
   }
 };
 

@@ -38,8 +38,9 @@ Tensor resize(const Tensor& source, const ImageSizes& input, const ImageSizes& o
   const Tensor& target = result.open();
   const Tensor from = dense(source, dtype_of(source), channels_last);
   if (target.numel() > 0) {
-    launch(source, BicubicResize{image_in(buffer_of(from), from, channels_last),
-                                 image_in(writable_buffer_of(target), target, channels_last), y, x, transposed});
+    launch(source,
+           BicubicResize{image_in(buffer_of(from), from, channels_last),
+                         image_in(writable_buffer_of(target), target, channels_last), y, x, transposed});
   }
   return result.close();
 }
@@ -70,7 +71,8 @@ void upsample_into(const Tensor& input, const IntList& output_size, bool align_c
 
 Tensor upsample_backward(const Tensor& grad_output, const IntList& output_size, const IntList& input_size,
                          bool align_corners, Scale h, Scale w, bool antialias, bool channels_last) {
-  return backward(grad_output, output_size, input_size, {align_corners, h, w, antialias}, channels_last, nullptr);
+  return backward(grad_output, output_size, input_size, {align_corners, h, w, antialias}, channels_last,
+                  nullptr);
 }
 
 void upsample_backward_into(const Tensor& grad_output, const IntList& output_size, const IntList& input_size,
@@ -82,10 +84,12 @@ void upsample_backward_into(const Tensor& grad_output, const IntList& output_siz
 const Library kOperators =
     Library()
         .add<upsample>(
-            "upsample_bicubic2d(Tensor input, SymInt[] output_size, bool align_corners, float? scales_h=None, "
+            "upsample_bicubic2d(Tensor input, SymInt[] output_size, bool align_corners, float? "
+            "scales_h=None, "
             "float? scales_w=None, bool antialias=False, bool channels_last=False) -> Tensor")
         .add<upsample_into>(
-            "upsample_bicubic2d_into(Tensor input, SymInt[] output_size, bool align_corners, float? scales_h, "
+            "upsample_bicubic2d_into(Tensor input, SymInt[] output_size, bool align_corners, float? "
+            "scales_h, "
             "float? scales_w, bool antialias, bool channels_last, Tensor(a!) out) -> ()")
         .add<upsample_backward>(
             "upsample_bicubic2d_backward(Tensor grad_output, SymInt[] output_size, SymInt[] input_size, "

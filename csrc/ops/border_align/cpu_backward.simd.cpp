@@ -1,5 +1,5 @@
-// Each channel has its own winner, but they all lie on one line. So a short side is walked pixel by pixel, with
-// the channels in the lanes, and every lane adds where its own winner is.
+// Each channel has its own winner, but they all lie on one line. So a short side is walked pixel by pixel,
+// with the channels in the lanes, and every lane adds where its own winner is.
 #include "cpu/lanes.h"
 #include "ops/border_align/cpu_regions.h"
 
@@ -63,14 +63,16 @@ class BorderSpreader {
     // `add(pixel along the side, body)` calls `body(numbers, weight)` for the two pixels across it.
     const auto add = [&](int64_t along, auto&& body) INLINE_LAMBDA {
       unrolled<2>([&](auto second) INLINE_LAMBDA {
-        const int64_t across = second ? line.hi : line.lo, y = kAcross ? across : along, x = kAcross ? along : across;
+        const int64_t across = second ? line.hi : line.lo, y = kAcross ? across : along,
+                      x = kAcross ? along : across;
         if (!window.owned.holds(y)) return;
         body(static_cast<T*>(window.rows.table[y]) + Side * window.part_stride + x * window.pixel_stride,
              second ? T(line.frac) : 1 - T(line.frac));
       });
     };
     const Range walk = kAcross ? reach.columns : reach.rows;
-    if (walk.size() > kLongestWalk || window.pixel_stride == 1) return one_by_one(walk, window.channels.size(), add);
+    if (walk.size() > kLongestWalk || window.pixel_stride == 1)
+      return one_by_one(walk, window.channels.size(), add);
     partition<T, 4>(pitch_, [&](auto group) INLINE_LAMBDA { in_lanes(walk, group, add); });
   }
 
@@ -78,7 +80,8 @@ class BorderSpreader {
   INLINE void in_lanes(Range walk, Group group, Add&& add) const {
     Values<Group> low, near, far, carried;
     each(group, [&](auto u) INLINE_LAMBDA {
-      low[u] = group.get(lows_, u), near[u] = group.get(near_, u), far[u] = group.get(far_, u), carried[u] = Vec<T>(0);
+      low[u] = group.get(lows_, u), near[u] = group.get(near_, u), far[u] = group.get(far_, u),
+      carried[u] = Vec<T>(0);
     });
     for (int64_t along = walk.begin; along < walk.end; ++along) {
       Values<Group> share;
@@ -88,7 +91,9 @@ class BorderSpreader {
         carried[u] = choose(here, far[u], Vec<T>(0));
       });
       add(along, [&](T* sums, T weight) INLINE_LAMBDA {
-        each(group, [&](auto u) INLINE_LAMBDA { group.put(sums, u, multiply_add(Vec<T>(weight), share[u], group.get(sums, u))); });
+        each(group, [&](auto u) INLINE_LAMBDA {
+          group.put(sums, u, multiply_add(Vec<T>(weight), share[u], group.get(sums, u)));
+        });
       });
     }
   }
@@ -111,7 +116,8 @@ class BorderSpreader {
   int64_t pitch_ = 0;
   Scratch<T> staging_;
   Scratch<Label<T>> lows_memory_;
-  // For each channel, the pixel before its winner, and the shares of its gradient for that pixel and the next.
+  // For each channel, the pixel before its winner, and the shares of its gradient for that pixel and the
+  // next.
   Label<T>* lows_ = nullptr;
   T *near_ = nullptr, *far_ = nullptr;
 };
@@ -123,7 +129,8 @@ void BorderAlignBackward::run<kBackend>() const {
   dispatch_sums_and_geometry(map.dtype, boxes.dtype, [&]<class T, class G>() {
     Sweep sweep = sweep_of<G>(*this);
     sweep.make_visitor = [&]() -> Sweep::Visit {
-      return std::bind_front(&BorderSpreader<T, G>::operator(), std::make_shared<BorderSpreader<T, G>>(*this));
+      return std::bind_front(&BorderSpreader<T, G>::operator(),
+                             std::make_shared<BorderSpreader<T, G>>(*this));
     };
     sweep.accumulate<T>();
   });

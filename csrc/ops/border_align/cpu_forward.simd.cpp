@@ -31,7 +31,7 @@ class BorderGroup {
     for (int t = int(samples.begin); t < samples.end; ++t) {
       (rows++)->fill(height, width, [&](int cell) INLINE_LAMBDA {
         Border<G> border(from_[cell], to_[cell], step_[cell]);
- return border.at(t, pool_size);
+        return border.at(t, pool_size);
       });
     }
   }
@@ -48,14 +48,20 @@ class BorderGroup {
 };
 
 template <class T, class G>
-void pool_region(const BorderPooling& job, const Footprint& footprint, const Window& window, SamplePooler<T>& pooler) {
+void pool_region(const BorderPooling& job, const Footprint& footprint, const Window& window,
+                 SamplePooler<T>& pooler) {
   const int64_t n = footprint.image;
   const Range boxes = block_of(job.pooled.height, kRegionBoxes, footprint.region);
   for (int64_t first = boxes.begin; first < boxes.end; first += kGroupBoxes) {
     const int64_t count = lesser(kGroupBoxes, boxes.end - first);
-    const BorderGroup<T, G> geometry(job, job.boxes.as<const G>() + (n * job.pooled.height + first) * 4, count);
-    pooler.forward({n, {first * kSides, (first + count) * kSides}, job.pool_size + 1, 1,
-                    [&](Range samples, SampleRow<T>* rows) { geometry.fill(samples, rows); }}, window);
+    const BorderGroup<T, G> geometry(job, job.boxes.as<const G>() + (n * job.pooled.height + first) * 4,
+                                     count);
+    pooler.forward({n,
+                    {first * kSides, (first + count) * kSides},
+                    job.pool_size + 1,
+                    1,
+                    [&](Range samples, SampleRow<T>* rows) { geometry.fill(samples, rows); }},
+                   window);
   }
   for (int64_t k = boxes.begin; k < boxes.end; ++k) {
     if (!box_at<G>(job, n, k).finite()) pooler.poison({n, window.channels, {k * kSides, (k + 1) * kSides}});

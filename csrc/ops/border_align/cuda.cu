@@ -28,7 +28,8 @@ struct BorderCells {
   }
 
   DEVICE Footprint footprint(int64_t i) const {
-    return {i / job.pooled.pixels() * kSides + i % kSides, cell(i).reach(int(job.map.height), int(job.map.width))};
+    return {i / job.pooled.pixels() * kSides + i % kSides,
+            cell(i).reach(int(job.map.height), int(job.map.width))};
   }
 };
 
@@ -39,7 +40,8 @@ struct PoolBorders {
 
   DEVICE void operator()(Place at) const {
     const BorderPooling& job = cells.job;
-    const S* source = job.map.as<const S>() + job.map.offset(at.n, at.x * job.pooled.channels + at.channel, 0);
+    const S* source =
+        job.map.as<const S>() + job.map.offset(at.n, at.x * job.pooled.channels + at.channel, 0);
     pool_cell(cells.cell(at.n * job.pooled.pixels() + at.pixel), job.map, source,
               {job.pooled, job.argmax, job.reduction, true}, at);
   }
@@ -49,8 +51,9 @@ struct PoolBorders {
 
 template <>
 void BorderAlignForward::run<Backend::cuda>() const {
-  dispatch_storage_and_geometry(map.dtype, boxes.dtype,
-                                [&]<class S, class G>() { for_each_pixel(pooled, PoolBorders<S, G>{{*this}}); });
+  dispatch_storage_and_geometry(map.dtype, boxes.dtype, [&]<class S, class G>() {
+    for_each_pixel(pooled, PoolBorders<S, G>{{*this}});
+  });
 }
 
 template <>

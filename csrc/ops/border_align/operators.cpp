@@ -13,8 +13,8 @@ ImageSizes check_arguments(const char* name, const ImageSizes& map, const Tensor
   check_floating("boxes", boxes);
   check_shape("boxes", boxes, {map[0], kAnySize, 4}, "[N, K, 4] (x1, y1, x2, y2), with N as in the input");
   check_device("boxes", boxes, peer);
-  require(pool_size >= 1 && pool_size <= kMaxSamples, "pool_size must be from 1 to ", kMaxSamples, ", but got ",
-          pool_size);
+  require(pool_size >= 1 && pool_size <= kMaxSamples, "pool_size must be from 1 to ", kMaxSamples,
+          ", but got ", pool_size);
   return {map[0], map[1] / kSides, boxes.size(1), kSides};
 }
 
@@ -46,14 +46,16 @@ Tensor forward(const Tensor& input, const Tensor& boxes, int64_t pool_size, cons
 }
 
 Tensor border_align(const Tensor& input, const Tensor& boxes, int64_t pool_size, bool channels_last) {
-  return forward(input, boxes, pool_size, check_forward(input, boxes, pool_size), channels_last, Reduction::max, {});
+  return forward(input, boxes, pool_size, check_forward(input, boxes, pool_size), channels_last,
+                 Reduction::max, {});
 }
 
-std::tuple<Tensor, Tensor> border_align_with_argmax(const Tensor& input, const Tensor& boxes, int64_t pool_size,
-                                                    bool channels_last) {
+std::tuple<Tensor, Tensor> border_align_with_argmax(const Tensor& input, const Tensor& boxes,
+                                                    int64_t pool_size, bool channels_last) {
   const ImageSizes sizes = check_forward(input, boxes, pool_size);
   const Tensor argmax = allocate(input, sizes, argmax_dtype(pool_size + 1), channels_last);
-  return {forward(input, boxes, pool_size, sizes, channels_last, Reduction::max, writable_image_of(argmax)), argmax};
+  return {forward(input, boxes, pool_size, sizes, channels_last, Reduction::max, writable_image_of(argmax)),
+          argmax};
 }
 
 Tensor border_align_select(const Tensor& input, const Tensor& boxes, int64_t pool_size, bool channels_last,
@@ -69,7 +71,8 @@ Tensor border_align_backward(const Tensor& grad_output, const Tensor& boxes, con
   const ImageSizes sizes = check_arguments("input_size", map, boxes, pool_size, grad_output);
   const DType dtype = check_floating("grad_output", grad_output);
   check_shape("grad_output", grad_output, sizes);
-  const Tensor winners = checked_argmax(argmax, sizes, pool_size, grad_output), grad = dense_image(grad_output);
+  const Tensor winners = checked_argmax(argmax, sizes, pool_size, grad_output),
+               grad = dense_image(grad_output);
   Tensor grad_input = allocate(grad_output, map, dtype, channels_last);
   run<BorderAlignBackward>(writable_image_of(grad_input), boxes, pool_size, Reduction::select, image_of(grad),
                            image_of(winners));
@@ -84,7 +87,8 @@ const Library kOperators =
             "border_align_with_argmax(Tensor input, Tensor boxes, int pool_size, bool channels_last=False) "
             "-> (Tensor, Tensor)")
         .add<border_align_select>(
-            "border_align_select(Tensor input, Tensor boxes, int pool_size, bool channels_last, Tensor argmax) "
+            "border_align_select(Tensor input, Tensor boxes, int pool_size, bool channels_last, Tensor "
+            "argmax) "
             "-> Tensor")
         .add<border_align_backward>(
             "border_align_backward(Tensor grad_output, Tensor boxes, SymInt[] input_size, int pool_size, "

@@ -1,4 +1,4 @@
-// Follows indices. They are decoded and checked in vectors; the additions are scattered, one number each.
+// Follows indices. They are decoded and checked in vectors; most additions are scattered, one number each.
 //
 // A task owns a strip of rows in a few planes and adds, in row order, the outputs whose windows reach it.
 #include <atomic>
@@ -33,7 +33,8 @@ class Decoder {
     tops_.resize(rows_ * row_size_);
     lefts_.resize(rows_ * row_size_);
     const int64_t depth = job.pooled.depth();
-    for (int64_t ox = 0; ox < job.x.outputs; ++ox) std::fill_n(&lefts_[ox * depth], depth, int(job.x.position(ox, 0)));
+    for (int64_t ox = 0; ox < job.x.outputs; ++ox)
+      std::fill_n(&lefts_[ox * depth], depth, int(job.x.position(ox, 0)));
     for (int64_t row = 0; row < rows_; ++row) {
       std::fill_n(&tops_[row * row_size_], row_size_, int(row * job.y.stride));
       if (row > 0) std::copy_n(lefts_.data(), row_size_, &lefts_[row * row_size_]);
@@ -44,7 +45,7 @@ class Decoder {
   int64_t rows_at_once() const { return rows_; }
   int64_t start(int64_t plane, int64_t row) const { return (plane * job_.y.outputs + row) * row_size_; }
 
-  // Returns whether every pixel is within the rows of its own window.
+  // Returns whether every pixel is within the rows that these windows reach.
   bool decode(int64_t plane, Range rows, int* pixels) const {
     if (!tops_.empty() && decode_taps(plane, rows, pixels)) return true;
     if (!job_.compact() && decode_pixels(plane, rows, pixels)) return true;
@@ -80,15 +81,13 @@ class Decoder {
 
   bool decode_pixels(int64_t plane, Range rows, int* pixels) const {
     const int64_t* indices = job_.indices.as<const int64_t>() + start(plane, rows.begin);
-    const int64_t count = row_size_;
+    const int64_t count = rows.size() * row_size_;
+    const Range reach = job_.y.reach(rows);
+    const int64_t begin = reach.begin * job_.x.inputs, end = reach.end * job_.x.inputs;
     int64_t stray = 0;
-    for (int64_t row = rows.begin; row < rows.end; ++row, indices += count, pixels += count) {
-      const Range reach = job_.y.reach({row, row + 1});
-      const int64_t begin = reach.begin * job_.x.inputs, end = reach.end * job_.x.inputs;
-      for (int64_t i = 0; i < count; ++i) {
-        pixels[i] = int(indices[i]);
-        stray |= (indices[i] >= begin) & (indices[i] < end) ? 0 : ~indices[i];
-      }
+    for (int64_t i = 0; i < count; ++i) {
+      pixels[i] = int(indices[i]);
+      stray |= (indices[i] >= begin) & (indices[i] < end) ? 0 : ~indices[i];
     }
     return stray == 0;
   }
@@ -101,8 +100,8 @@ class Decoder {
         for (int64_t ox = 0; ox < job_.x.outputs; ++ox) {
           for (int64_t c = 0; c < depth; ++c) {
             const int64_t stored = argmax_value(*indices++), pixel = job_.pixel_of(stored, oy, ox);
-            require(pixel >= -1, "indices must name pixels of the ", job_.y.inputs, " x ",
-                                       job_.x.inputs, " input, but output (", oy, ", ", ox, ") has ", stored);
+            require(pixel >= -1, "indices must name pixels of the ", job_.y.inputs, " x ", job_.x.inputs,
+                    " input, but output (", oy, ", ", ox, ") has ", stored);
             *pixels++ = int(pixel);
           }
         }
@@ -124,7 +123,8 @@ void for_each_chunk(const MaxPooling& job, const Decoder& decoder, Body&& body) 
     for (int64_t i = block.begin; i < block.end; ++i) {
       const Range rows = block_of(job.y.outputs, decoder.rows_at_once(), i % chunks);
       decoder.decode(i / chunks, rows, pixels.data());
-      body(i / chunks, decoder.start(i / chunks, rows.begin), rows.size() * decoder.row_size(), pixels.data());
+      body(i / chunks, decoder.start(i / chunks, rows.begin), rows.size() * decoder.row_size(),
+           pixels.data());
     }
   });
 }
@@ -145,7 +145,8 @@ template <int Planes, class T>
   for (int64_t i = span.begin; i < span.end; ++i) {
     unrolled<Planes>([&](auto p) INLINE_LAMBDA {
       const unsigned pixel = planes[p].pixels[i] - first;
-      if (pixel < count) [[likely]] planes[p].sums[pixel] += planes[p].grads[i];
+      if (pixel < count) [[likely]]
+        planes[p].sums[pixel] += planes[p].grads[i];
     });
   }
 }
@@ -156,12 +157,14 @@ template <class T>
 #pragma GCC unroll 4
   for (int64_t c = 0; c < depth; ++c) {
     const unsigned pixel = plane.pixels[at + c] - first;
-    if (pixel < count) [[likely]] plane.sums[pixel * depth + c] += plane.grads[at + c];
+    if (pixel < count) [[likely]]
+      plane.sums[pixel * depth + c] += plane.grads[at + c];
   }
 }
 
 template <class T>
-void scatter(const Scatter<T>* planes, int64_t plane_count, int64_t count, int64_t depth, Range owned, Lookaheads& ahead) {
+void scatter(const Scatter<T>* planes, int64_t plane_count, int64_t count, int64_t depth, Range owned,
+             Lookaheads& ahead) {
   const int64_t step = round_up(kStepNumbers / plane_count, depth);
   for (int64_t first = 0; first < count; first += step) {
     ahead.step();
@@ -177,6 +180,43 @@ void scatter(const Scatter<T>* planes, int64_t plane_count, int64_t count, int64
 }
 
 template <class T>
+bool has_small_deep_windows(const MaxPooling& job) {
+  return job.input.depth() >= kLanes<T> && job.y.kernel * job.x.kernel <= 2 * kLanes<T>;
+}
+
+// With the channels in the lanes, each pixel of a window takes the lanes that name it. Taps cannot name any
+// other.
+template <class T>
+[[gnu::noinline]] void add_windows(const MaxPooling job, Scatter<T> plane, Range outputs, Range rows,
+                                   Lookaheads& ahead) {
+  const int64_t depth = job.input.depth();
+  int64_t since_step = 0;
+  for (int64_t oy = outputs.begin; oy < outputs.end; ++oy) {
+    for (int64_t ox = 0; ox < job.x.outputs; ++ox, plane.pixels += depth, plane.grads += depth) {
+      if ((since_step += depth) >= kStepNumbers) ahead.step(), since_step = 0;
+      const Range down = job.y.taps(oy), across = job.x.taps(ox);
+      partition<T, 4>(depth, [&](auto group) INLINE_LAMBDA {
+        Values<decltype(group)> named, grads;
+        each(group, [&](auto u) INLINE_LAMBDA {
+          named[u] = group.get(plane.pixels, u), grads[u] = group.get(plane.grads, u);
+        });
+        for (int64_t i = down.begin; i < down.end; ++i) {
+          const int64_t y = job.y.position(oy, i);
+          for (int64_t j = across.begin; j < across.end && rows.holds(y); ++j) {
+            const int64_t pixel = y * job.x.inputs + job.x.position(ox, j);
+            T* sums = plane.sums + (pixel - rows.begin * job.x.inputs) * depth;
+            each(group, [&](auto u) INLINE_LAMBDA {
+              const Vec<T> sum = group.get(sums, u);
+              group.put(sums, u, choose(native_labels(named[u]) == Label<T>(pixel), sum + grads[u], sum));
+            });
+          }
+        }
+      });
+    }
+  }
+}
+
+template <class T>
 class StripAdder {
  public:
   StripAdder(const MaxPooling& job, const Decoder& decoder) : job_(job), decoder_(decoder) {}
@@ -185,12 +225,14 @@ class StripAdder {
   void expect(Range planes, Range rows, Range outputs) {
     const auto push = [&](Lookahead& ahead, const Image& image, Range part) {
       const int64_t row = image.width * image.depth();
-      return ahead.push({image + (planes.begin * image.height + part.begin) * row, image.height * row}, planes.size(), part.size() * row);
+      return ahead.push({image + (planes.begin * image.height + part.begin) * row, image.height * row},
+                        planes.size(), part.size() * row);
     };
     const int64_t steps = planes.size() * outputs.size() * decoder_.row_size() / kStepNumbers;
     ahead_.input.clear();
     ahead_.output.clear();
-    ahead_.input.set_pace(push(ahead_.input, job_.indices, outputs) + push(ahead_.input, job_.pooled, outputs), steps);
+    ahead_.input.set_pace(
+        push(ahead_.input, job_.indices, outputs) + push(ahead_.input, job_.pooled, outputs), steps);
     ahead_.output.set_pace(push(ahead_.output, job_.input, rows), steps);
   }
 
@@ -209,15 +251,21 @@ class StripAdder {
     for (int64_t first = outputs.begin; first < outputs.end; first += decoder_.rows_at_once()) {
       const Range chunk{first, lesser(first + decoder_.rows_at_once(), outputs.end)};
       const int64_t count = chunk.size() * decoder_.row_size();
-      for (int64_t p = 0; p < planes.size(); ++p) local &= decoder_.decode(planes.begin + p, chunk, pixels + p * count);
+      for (int64_t p = 0; p < planes.size(); ++p)
+        local &= decoder_.decode(planes.begin + p, chunk, pixels + p * count);
       Matrix grads{job_.pooled + decoder_.start(planes.begin, first), decoder_.start(1, 0)};
       if (!in_place) {
         const Matrix widened = tile_of(grads_.get(planes.size() * chunk_size), count);
         copy_matrix<T>(std::exchange(grads, widened), widened, planes.size(), count);
       }
       std::array<Scatter<T>, kPlanesAtOnce> each_plane{};
-      for (int64_t p = 0; p < planes.size(); ++p) each_plane[p] = {pixels + p * count, grads.row(p).as<T>(), sums.row(p).as<T>()};
-      scatter(each_plane.data(), planes.size(), count, depth, owned, ahead_);
+      for (int64_t p = 0; p < planes.size(); ++p)
+        each_plane[p] = {pixels + p * count, grads.row(p).as<T>(), sums.row(p).as<T>()};
+      if (has_small_deep_windows<T>(job_) && job_.compact()) {
+        add_windows(job_, each_plane[0], chunk, rows, ahead_);
+      } else {
+        scatter(each_plane.data(), planes.size(), count, depth, owned, ahead_);
+      }
     }
     if (!in_place) copy_matrix<T>(sums, target, planes.size(), size);
     return local;
@@ -234,7 +282,10 @@ class StripAdder {
 // Returns whether the result is complete, which it is not if an index left the rows of its window.
 template <class T>
 bool add_in_strips(const MaxPooling& job, const Decoder& decoder, int64_t strip) {
-  const int64_t together = job.input.depth() == 1 && (job.x.stride == 1 || job.input.pixels() < kChunkNumbers) ? kPlanesAtOnce : 1, strips = ceil_div(job.y.inputs, strip);
+  const int64_t together = job.input.depth() == 1 && (job.x.stride == 1 || job.input.pixels() < kChunkNumbers)
+                               ? kPlanesAtOnce
+                               : 1,
+                strips = ceil_div(job.y.inputs, strip);
   std::atomic<bool> local = true;
   const int64_t groups = ceil_div(job.input.planes(), together);
   parallel_blocks(groups * strips, job.input.numel() + 4 * job.pooled.numel(), [&](Range block) {
@@ -245,10 +296,15 @@ bool add_in_strips(const MaxPooling& job, const Decoder& decoder, int64_t strip)
       // Every output is visited by some strip, if only to be checked.
       outputs.begin = rows.begin == 0 ? 0 : lesser(outputs.begin, job.y.windows_over({0, rows.begin}).end);
       if (rows.end == job.y.inputs) outputs.end = job.y.outputs;
+      if (!job.compact()) {  // Pixel numbers are checked against the rows that their whole chunk reaches.
+        const int64_t chunk = decoder.rows_at_once();
+        outputs = {outputs.begin / chunk * chunk, lesser(round_up(outputs.end, chunk), job.y.outputs)};
+      }
       return std::tuple(&adder, block_of(job.input.planes(), together, i / strips), rows, outputs);
     };
     for (int64_t i = block.begin; i < block.end; ++i) {
-      if (i + 1 < block.end && Lookahead::pays_for(job.input)) std::apply(&StripAdder<T>::expect, part(i + 1));
+      if (i + 1 < block.end && Lookahead::pays_for(job.input))
+        std::apply(&StripAdder<T>::expect, part(i + 1));
       if (!std::apply(&StripAdder<T>::run, part(i))) local = false;
     }
   });
@@ -271,23 +327,25 @@ void MaxPoolBackward::run<kBackend>() const {
 
 template <>
 void MaxPoolExpandIndices::run<kBackend>() const {
-  for_each_chunk(*this, Decoder(*this), [&](int64_t /*plane*/, int64_t first, int64_t count, const int* pixels) {
-    std::copy_n(pixels, count, pooled.as<int64_t>() + first);
-  });
+  for_each_chunk(*this, Decoder(*this),
+                 [&](int64_t /*plane*/, int64_t first, int64_t count, const int* pixels) {
+                   std::copy_n(pixels, count, pooled.as<int64_t>() + first);
+                 });
 }
 
 template <>
 void MaxPoolSelect::run<kBackend>() const {
   const int64_t depth = input.depth();
   dispatch_floating(input.dtype, [&]<class S>() {
-    for_each_chunk(*this, Decoder(*this), [&](int64_t plane, int64_t first, int64_t count, const int* pixels) {
-      const S* from = input.as<const S>() + plane * input.pixels() * depth;
-      for (int64_t i = 0; i < count; i += depth) {
-        for (int64_t c = 0; c < depth; ++c) {
-          pooled.as<S>()[first + i + c] = pixels[i + c] < 0 ? S(0) : from[pixels[i + c] * depth + c];
-        }
-      }
-    });
+    for_each_chunk(
+        *this, Decoder(*this), [&](int64_t plane, int64_t first, int64_t count, const int* pixels) {
+          const S* from = input.as<const S>() + plane * input.pixels() * depth;
+          for (int64_t i = 0; i < count; i += depth) {
+            for (int64_t c = 0; c < depth; ++c) {
+              pooled.as<S>()[first + i + c] = pixels[i + c] < 0 ? S(0) : from[pixels[i + c] * depth + c];
+            }
+          }
+        });
   });
 }
 

@@ -1,5 +1,5 @@
-// A maximum along each axis in turn. Along rows first is the order in which ATen scans a window, so ties and NaNs
-// get the same index.
+// A maximum along each axis in turn. Along rows first is the order in which ATen scans a window, so ties and
+// NaNs get the same index.
 #include "cpu/band_passes.h"
 #include "cpu/row_tiles.h"
 #include "ops/max_pool/cpu_passes.h"
@@ -35,7 +35,8 @@ bool has_small_planes(const MaxPooling& job) {
 
 template <class T>
 void pool_small_planes(const MaxPooling& job) {
-  const int64_t inputs = job.input.pixels(), between = job.y.inputs * job.x.outputs, outputs = job.pooled.pixels();
+  const int64_t inputs = job.input.pixels(), between = job.y.inputs * job.x.outputs,
+                outputs = job.pooled.pixels();
   const int64_t lanes = kLanes<T> * clamped<int64_t>(400 / inputs, 1, 4), row = job.x.outputs * lanes;
   parallel_blocks(ceil_div(job.input.planes(), lanes), 2 * job.input.numel(), [&](Range blocks) {
     Scratch<T> scratch;
@@ -45,18 +46,50 @@ void pool_small_planes(const MaxPooling& job) {
     const Candidates result = candidates_in(job, source.values.as<T>(), outputs * lanes, lanes);
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
       const Range planes = block_of(job.input.planes(), lanes, block);
-      const auto rows_of = [&](const Image& image) { return Matrix{image + planes.begin * image.pixels(), image.pixels()}; };
+      const auto rows_of = [&](const Image& image) {
+        return Matrix{image + planes.begin * image.pixels(), image.pixels()};
+      };
       transpose_matrix<T>(rows_of(job.input), source.values, planes.size(), inputs);
       for (int64_t y = 0; y < job.y.inputs; ++y) {
-        MaxPasses<T>::across_rows(horizontal_pass(job, {0, job.x.outputs}, 0), lanes, source.row(y * job.x.inputs),
-                                  middle.row(y * job.x.outputs));
+        MaxPasses<T>::across_rows(horizontal_pass(job, {0, job.x.outputs}, 0), lanes,
+                                  source.row(y * job.x.inputs), middle.row(y * job.x.outputs));
       }
       MaxPasses<T>::across_rows(vertical_pass(job, {0, job.y.outputs}, 0), row, with_pitch(middle, row),
                                 with_pitch(result, row));
       transpose_matrix<T>(result.values, rows_of(job.pooled), outputs, planes.size());
-      if (job.indices.present()) transpose_matrix<T>(result.labels, rows_of(job.indices), outputs, planes.size());
+      if (job.indices.present())
+        transpose_matrix<T>(result.labels, rows_of(job.indices), outputs, planes.size());
     }
   });
+}
+
+// Two passes save little where windows barely overlap, and deep pixels need no turning.
+template <class T>
+bool has_separate_deep_windows(const MaxPooling& job) {
+  const int64_t taps = job.y.kernel * job.x.kernel;
+  const int64_t rows_each = ceil_div(job.y.reach({0, job.y.outputs}).size(), job.y.outputs);
+  return job.input.depth() >= kLanes<T> && taps <= UINT8_MAX &&
+         2 * taps <= 3 * (rows_each * job.x.kernel + job.y.kernel);
+}
+
+template <class T>
+void pool_whole_windows(const MaxPooling& job) {
+  const RowTiles tiles{job.input, job.pooled, job.x.outputs};
+  const bool dense =
+      job.x.stride <= job.x.kernel && job.y.dilation == 1;  // Every row that is fetched is read.
+  parallel_blocks(
+      job.pooled.planes() * job.y.outputs, job.input.numel() + job.pooled.numel(), [&](Range rows) {
+        Lookaheads ahead;
+        tiles.for_each_plane(rows, [&](int64_t plane, Range within) {
+          const int64_t row = plane * job.y.outputs + within.begin;
+          const Candidates to{RowTiles::at(job.pooled, row, 0),
+                              job.indices.present() ? RowTiles::at(job.indices, row, 0) : Matrix{}};
+          MaxPasses<T>::whole_windows(
+              vertical_pass(job, within, 0, dense && Lookahead::pays_for(job.input) ? &ahead : nullptr),
+              horizontal_pass(job, {0, job.x.outputs}, 0), job.input.depth(),
+              RowTiles::at(job.input, plane * job.y.inputs, 0), to);
+        });
+      });
 }
 
 template <class T>
@@ -94,7 +127,8 @@ class TiledPooler {
  private:
   template <class Body>
   void for_each_block(Body&& body) const {
-    for (int64_t index = 0; index * width_ < job_.x.outputs; ++index) body(block_of(job_.x.outputs, width_, index));
+    for (int64_t index = 0; index * width_ < job_.x.outputs; ++index)
+      body(block_of(job_.x.outputs, width_, index));
   }
 
   void values_only(Range rows, Range columns, Workspace& workspace) const {
@@ -107,25 +141,28 @@ class TiledPooler {
                           {RowTiles::at(job_.input, plane * job_.y.inputs, inputs.begin), {}},
                           tile.row(plane * job_.y.outputs + within.begin - rows.begin));
     });
-    horizontal(tile, rows.size(), columns, {RowTiles::at(job_.pooled, rows.begin, columns.begin), {}}, true, workspace);
+    horizontal(tile, rows.size(), columns, {RowTiles::at(job_.pooled, rows.begin, columns.begin), {}}, true,
+               workspace);
   }
 
   void with_indices(Range rows, Range sources, Range columns, Workspace& workspace) const {
     const int64_t pitch = round_up(columns.size() * depth_, kLanes<T>), size = sources.size() * pitch;
     const Candidates tile = candidates_in(job_, workspace.tile.get(2 * size + 1), size, pitch);
     const int64_t rows_around = lesser(sources.begin, job_.input.planes() * job_.y.inputs - sources.end);
-    horizontal({RowTiles::at(job_.input, sources.begin, job_.x.reach(columns).begin), {}}, sources.size(), columns,
-               tile, rows_around * job_.x.inputs >= Passes::kOverreach, workspace);
+    horizontal({RowTiles::at(job_.input, sources.begin, job_.x.reach(columns).begin), {}}, sources.size(),
+               columns, tile, rows_around * job_.x.inputs >= Passes::kOverreach, workspace);
     tiles_.for_each_plane(rows, [&](int64_t plane, Range within) {
       const int64_t row = plane * job_.y.outputs + within.begin;
-      Passes::across_rows(vertical_pass(job_, within, sources.begin - plane * job_.y.inputs, &workspace.ahead), columns.size() * depth_, tile,
-                          {RowTiles::at(job_.pooled, row, columns.begin), RowTiles::at(job_.indices, row, columns.begin)});
+      Passes::across_rows(
+          vertical_pass(job_, within, sources.begin - plane * job_.y.inputs, &workspace.ahead),
+          columns.size() * depth_, tile,
+          {RowTiles::at(job_.pooled, row, columns.begin), RowTiles::at(job_.indices, row, columns.begin)});
     });
   }
 
   // `from` starts at the first pixel that `columns` reach.
-  void horizontal(const Candidates& from, int64_t rows, Range columns, const Candidates& to, bool may_overreach,
-                  Workspace& workspace) const {
+  void horizontal(const Candidates& from, int64_t rows, Range columns, const Candidates& to,
+                  bool may_overreach, Workspace& workspace) const {
     const Range inputs = job_.x.reach(columns);
     const Pass pass = horizontal_pass(job_, columns, inputs.begin);
     if (within_rows_ && may_overreach) return Passes::within_rows(pass, rows, from, to);
@@ -142,7 +179,8 @@ class TiledPooler {
       const Candidates source{tile_of(memory, pitch), {}};
       const Candidates result = candidates_in(job_, memory + from_columns * pitch, to_columns * pitch, pitch);
       transpose_matrix<T>(from.values.row(first), source.values, count, from_columns);
-      Passes::across_rows(pass, depth_ * pitch, with_pitch(source, depth_ * pitch), with_pitch(result, depth_ * pitch));
+      Passes::across_rows(pass, depth_ * pitch, with_pitch(source, depth_ * pitch),
+                          with_pitch(result, depth_ * pitch));
       transpose_matrix<T>(result.values, to.values.row(first), to_columns, count);
       if (to.labels.present()) transpose_matrix<T>(result.labels, to.labels.row(first), to_columns, count);
     }
@@ -159,6 +197,7 @@ class TiledPooler {
 template <>
 void MaxPoolForward::run<kBackend>() const {
   dispatch_real(input.dtype, [&]<class T>() {
+    if (has_separate_deep_windows<T>(*this)) return pool_whole_windows<T>(*this);
     has_small_planes<T>(*this) ? pool_small_planes<T>(*this) : TiledPooler<T>(*this).run();
   });
 }

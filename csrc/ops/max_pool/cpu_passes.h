@@ -9,7 +9,9 @@ namespace regionops::inline CPU_CAPABILITY {
 // Values, and the labels of those that have them.
 struct Candidates {
   Matrix values, labels;
-  Candidates row(int64_t index) const { return {values.row(index), labels.present() ? labels.row(index) : labels}; }
+  Candidates row(int64_t index) const {
+    return {values.row(index), labels.present() ? labels.row(index) : labels};
+  }
 };
 
 // Result o is the maximum over window `outputs.begin + o`. The source starts at pixel `first`.
@@ -19,7 +21,7 @@ struct Pass {
   int64_t first;
   bool number_taps;    // Rather than pixels.
   int64_t label_step;  // What each tap or pixel adds to a label.
-  Lookaheads* ahead;   // Stepped for each output, if not null.
+  Lookaheads* ahead;   // May be null.
 };
 
 // One side of a pass holds T. Labels start in the pass whose source has none, and are finished in the next.
@@ -27,6 +29,11 @@ template <class T>
 struct MaxPasses {
   // Each pixel is a row of `length` numbers. Labels in `from` have the pitch of its values.
   static void across_rows(const Pass& pass, int64_t length, const Candidates& from, const Candidates& to);
+
+  // Both axes at once, for rows of outputs of one plane whose pixels are at least a vector deep.
+  // Neither side need hold T. Taps must fit a byte.
+  static void whole_windows(const Pass& down, const Pass& across, int64_t depth, Matrix from,
+                            const Candidates& to);
 
   // Each pixel is one number of each of `rows` rows. Reads up to kOverreach numbers past either end of a row.
   static void within_rows(const Pass& pass, int64_t rows, const Candidates& from, const Candidates& to);

@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kNoTap = INT32_MIN;  // Stays negative when the other axis adds its part.
 constexpr int kVectors = kBackend == Backend::baseline ? 1 : 4;
 
-enum class Labels : uint8_t { none, start, finish };
+enum class Labels : uint8_t { none, start, finish, whole };
 
 template <class T>
 INLINE auto beats(Vec<T> value, Vec<T> best) {
@@ -19,8 +19,9 @@ INLINE auto beats(Vec<T> value, Vec<T> best) {
 
 // The taps of one window that fall on real pixels.
 struct Walk {
-  int64_t count, at, step, number, number_step;
+  int64_t count = 1, at = 0, step = 0, number = 0, number_step = 0;
 
+  Walk() = default;
   INLINE Walk(const Pass& pass, int64_t o, int64_t pitch) {
     const Range taps = pass.axis.taps(o);
     const int64_t pixel = pass.axis.position(o, taps.begin);
@@ -32,32 +33,67 @@ struct Walk {
   }
 };
 
+// Scans `across` on each step of `down`.
 template <Labels Mode, class T, class S, class D, class I, class Group>
-INLINE void reduce_window(Walk walk, const S* from, const T* from_labels, D* to, I* to_labels, Group group) {
+INLINE void reduce_window(const Walk down, const Walk across, const S* from, const T* from_labels, D* to,
+                          I* to_labels, Group group) {
   Values<Group> best, winner;
-  const auto label_at = [&](int u) INLINE_LAMBDA {
-    if constexpr (Mode != Labels::finish) return Vec<T>(label<T>(walk.number));
-    return std::bit_cast<Vec<T>>(native_labels(group.get(from_labels + walk.at, u)) + Label<T>(walk.number));
+  const auto label_at = [&](int64_t at, int64_t number, int u) INLINE_LAMBDA {
+    if constexpr (Mode != Labels::finish) return Vec<T>(label<T>(number));
+    return std::bit_cast<Vec<T>>(native_labels(group.get(from_labels + at, u)) + Label<T>(number));
   };
+  const bool any = down.count > 0 && across.count > 0;
   each(group, [&](auto u) INLINE_LAMBDA {
-    best[u] = walk.count > 0 ? group.get(from + walk.at, u) : Vec<T>(-std::numeric_limits<T>::infinity());
-    if constexpr (Mode != Labels::none) winner[u] = walk.count > 0 ? label_at(u) : Vec<T>(label<T>(kNoTap));
+    best[u] = any ? group.get(from + down.at + across.at, u) : Vec<T>(-std::numeric_limits<T>::infinity());
+    if constexpr (Mode != Labels::none) {
+      winner[u] = any ? label_at(across.at, down.number + across.number, u)
+                      : Vec<T>(label<T>(Mode == Labels::whole ? -1 : kNoTap));
+    }
   });
-  for (int64_t left = walk.count - 1; left > 0; --left) {
-    walk.at += walk.step;
-    walk.number += walk.number_step;
-    each(group, [&](auto u) INLINE_LAMBDA {
-      const Vec<T> value = group.get(from + walk.at, u);
-      const auto better = beats(value, best[u]);
-      best[u] = choose(better, value, best[u]);
-      if constexpr (Mode != Labels::none) winner[u] = choose(better, label_at(u), winner[u]);
-    });
+  for (int64_t i = 0, skipped = 1; i < down.count; ++i, skipped = 0) {
+    int64_t at = down.at + i * down.step + across.at + skipped * across.step;
+    int64_t number = down.number + i * down.number_step + across.number + skipped * across.number_step;
+    for (int64_t left = across.count - skipped; left > 0;
+         --left, at += across.step, number += across.number_step) {
+      each(group, [&](auto u) INLINE_LAMBDA {
+        const Vec<T> value = group.get(from + at, u);
+        const auto better = beats(value, best[u]);
+        best[u] = choose(better, value, best[u]);
+        if constexpr (Mode != Labels::none) winner[u] = choose(better, label_at(at, number, u), winner[u]);
+      });
+    }
   }
   each(group, [&](auto u) INLINE_LAMBDA {
     group.put(to, u, best[u]);
-    if constexpr (Mode == Labels::finish) winner[u] = choose(native_labels(winner[u]) < 0, Vec<T>(label<T>(-1)), winner[u]);
+    if constexpr (Mode == Labels::finish)
+      winner[u] = choose(native_labels(winner[u]) < 0, Vec<T>(label<T>(-1)), winner[u]);
     if constexpr (Mode != Labels::none) group.put(to_labels, u, winner[u]);
   });
+}
+
+template <Labels Mode, class T, class S, class I>
+void reduce_whole(const Pass down, const Pass across, int64_t depth, const Matrix from, const Candidates to) {
+  for (int64_t oy = down.outputs.begin; oy < down.outputs.end; ++oy) {
+    const Walk rows(down, oy, from.pitch);
+    const int64_t row = (oy - down.outputs.begin) * to.values.pitch;
+    if (down.ahead != nullptr) {
+      const Range next = down.axis.reach({oy + 1, oy + 2});
+      const int64_t first = greater(next.begin, down.axis.reach({oy, oy + 1}).end);
+      down.ahead->input.set_pace(down.ahead->input.push(from.row(first), next.end - first, from.pitch),
+                                 across.axis.outputs);
+    }
+    for (int64_t ox = 0; ox < across.axis.outputs; ++ox) {
+      if (down.ahead != nullptr) down.ahead->input.step();
+      const Walk columns(across, ox, depth);
+      cover<T, kVectors>(depth, [&](auto group) INLINE_LAMBDA {
+        if constexpr (std::is_same_v<decltype(group), Whole<T, decltype(group)::kCount>>) {
+          reduce_window<Mode, T>(
+              rows, columns, from.as<const S>(), nullptr, to.values.as<S>() + row + ox * depth,
+              Mode == Labels::none ? nullptr : to.labels.as<I>() + row + ox * depth, group);
+        }
+      });
+    }
+  }
 }
 
 template <Labels Mode, class T, class S, class D, class I = T>
@@ -65,15 +101,18 @@ void reduce_across(const Pass pass, int64_t length, const Candidates from, const
   // At stride 1, whole windows whose rows follow one another in memory are a single long row.
   const bool joined = pass.axis.stride == 1 && from.values.pitch == length && to.values.pitch == length &&
                       (Mode == Labels::none || (pass.number_taps && to.labels.pitch == length));
-  const int64_t whole_end = lesser(pass.outputs.end, pass.axis.inputs - pass.axis.position(0, pass.axis.kernel - 1));
+  const int64_t whole_end =
+      lesser(pass.outputs.end, pass.axis.inputs - pass.axis.position(0, pass.axis.kernel - 1));
   for (int64_t o = pass.outputs.begin, count = 1; o < pass.outputs.end; o += count) {
     const Walk walk(pass, o, from.values.pitch);
     count = joined && walk.count == pass.axis.kernel ? whole_end - o : 1;
     for (int64_t i = 0; i < count && pass.ahead != nullptr; ++i) pass.ahead->step();
     D* values = to.values.as<D>() + (o - pass.outputs.begin) * to.values.pitch;
-    I* labels = to.labels.as<I>() + (o - pass.outputs.begin) * to.labels.pitch;
+    I* labels =
+        Mode == Labels::none ? nullptr : to.labels.as<I>() + (o - pass.outputs.begin) * to.labels.pitch;
     cover<T, kVectors>(count * length, [&](auto group) INLINE_LAMBDA {
-      reduce_window<Mode>(walk, from.values.as<const S>(), from.labels.as<const T>(), values, labels, group);
+      reduce_window<Mode>(Walk{}, walk, from.values.as<const S>(), from.labels.as<const T>(), values, labels,
+                          group);
     });
   }
 }
@@ -89,7 +128,8 @@ void reduce_within(const Pass pass, int64_t rows, const Candidates from, const C
   const int64_t lanes = lesser(kLanes<T>, pass.outputs.size());
   for (int64_t next = pass.outputs.begin; next < pass.outputs.end; next += kLanes<T>) {
     const int64_t o = lesser(next, pass.outputs.end - lanes);
-    const auto pixels = [&](int64_t tap) INLINE_LAMBDA { return offsets + Label<T>(pass.axis.position(o, tap)); };
+    const auto pixels = [&](int64_t tap)
+                            INLINE_LAMBDA { return offsets + Label<T>(pass.axis.position(o, tap)); };
     const auto real = [&](int64_t tap) INLINE_LAMBDA {
       return std::bit_cast<Native<Unsigned, kLanes<T>>>(pixels(tap)) < Unsigned(pass.axis.inputs);
     };
@@ -103,12 +143,15 @@ void reduce_within(const Pass pass, int64_t rows, const Candidates from, const C
       constexpr int kCount = decltype(count)::value;
       std::array<Vec<T>, kCount> best, winner;
       unrolled<kCount>([&](auto u) INLINE_LAMBDA { best[u] = lowest, winner[u] = first_real; });
-      const S* source = from.values.as<const S>() + row * from.values.pitch + pass.axis.position(o, 0) - pass.first;
+      const S* source =
+          from.values.as<const S>() + row * from.values.pitch + pass.axis.position(o, 0) - pass.first;
       for (int64_t tap = 0; tap < pass.axis.kernel; ++tap, source += pass.axis.dilation) {
         const auto on_row = real(tap);
         unrolled<kCount>([&](auto u) INLINE_LAMBDA {
-          const Vec<T> value = choose(on_row, load_strided<T, Stride>(source + u * from.values.pitch), lowest);
-          if constexpr (Mode == Labels::start) winner[u] = choose(beats(value, best[u]), number(tap), winner[u]);
+          const Vec<T> value =
+              choose(on_row, load_strided<T, Stride>(source + u * from.values.pitch), lowest);
+          if constexpr (Mode == Labels::start)
+            winner[u] = choose(beats(value, best[u]), number(tap), winner[u]);
           best[u] = choose(beats(value, best[u]), value, best[u]);
         });
       }
@@ -127,7 +170,8 @@ void reduce_within(const Pass pass, int64_t rows, const Candidates from, const C
 template <class T, class Body>
 void dispatch_unlabelled(const Candidates& from, const Candidates& to, Body&& body) {
   if (to.values.dtype != kRealDType<T>) {
-    return dispatch_storage<T>(to.values.dtype, [&]<class D>() { body.template operator()<Labels::none, T, D>(); });
+    return dispatch_storage<T>(to.values.dtype,
+                               [&]<class D>() { body.template operator()<Labels::none, T, D>(); });
   }
   dispatch_storage<T>(from.values.dtype, [&]<class S>() {
     if (to.labels.present()) return body.template operator()<Labels::start, S, T>();
@@ -138,10 +182,12 @@ void dispatch_unlabelled(const Candidates& from, const Candidates& to, Body&& bo
 }  // namespace
 
 template <class T>
-void MaxPasses<T>::across_rows(const Pass& pass, int64_t length, const Candidates& from, const Candidates& to) {
+void MaxPasses<T>::across_rows(const Pass& pass, int64_t length, const Candidates& from,
+                               const Candidates& to) {
   if (!from.labels.present()) {
-    return dispatch_unlabelled<T>(
-        from, to, [&]<Labels Mode, class S, class D>() { reduce_across<Mode, T, S, D>(pass, length, from, to); });
+    return dispatch_unlabelled<T>(from, to, [&]<Labels Mode, class S, class D>() {
+      reduce_across<Mode, T, S, D>(pass, length, from, to);
+    });
   }
   if (to.labels.dtype == kRealDType<T>) return reduce_across<Labels::finish, T, T, T>(pass, length, from, to);
   dispatch_storage<T>(to.values.dtype, [&]<class D>() {
@@ -151,9 +197,20 @@ void MaxPasses<T>::across_rows(const Pass& pass, int64_t length, const Candidate
 }
 
 template <class T>
+void MaxPasses<T>::whole_windows(const Pass& down, const Pass& across, int64_t depth, Matrix from,
+                                 const Candidates& to) {
+  dispatch_storage<T>(from.dtype, [&]<class S>() {
+    if (!to.labels.present()) return reduce_whole<Labels::none, T, S, T>(down, across, depth, from, to);
+    if (down.number_taps) return reduce_whole<Labels::whole, T, S, uint8_t>(down, across, depth, from, to);
+    reduce_whole<Labels::whole, T, S, int64_t>(down, across, depth, from, to);
+  });
+}
+
+template <class T>
 void MaxPasses<T>::within_rows(const Pass& pass, int64_t rows, const Candidates& from, const Candidates& to) {
   dispatch_unlabelled<T>(from, to, [&]<Labels Mode, class S, class D>() {
-    (pass.axis.stride == 1 ? reduce_within<Mode, 1, T, S, D> : reduce_within<Mode, 2, T, S, D>)(pass, rows, from, to);
+    (pass.axis.stride == 1 ? reduce_within<Mode, 1, T, S, D> : reduce_within<Mode, 2, T, S, D>)(pass, rows,
+                                                                                                from, to);
   });
 }
 

@@ -25,12 +25,18 @@ struct PoolWindows {
     const Range rows = job.y.taps(at.y), columns = job.x.taps(at.x);
     const auto inputs = channels_of<kWidth>(job.input, at.channel, job.input.channels);
     const S* source = job.input.as<const S>() + job.input.offset(at.n, at.channel, 0);
-    const auto pixel_at = [&](int i, int j) { return int(job.y.position(at.y, i) * job.x.inputs + job.x.position(at.x, j)); };
-    const auto index_at = [&](int i, int j) { return job.compact() ? i * int(job.x.kernel) + j : pixel_at(i, j); };
+    const auto pixel_at = [&](int i, int j) {
+      return int(job.y.position(at.y, i) * job.x.inputs + job.x.position(at.x, j));
+    };
+    const auto index_at = [&](int i, int j) {
+      return job.compact() ? i * int(job.x.kernel) + j : pixel_at(i, j);
+    };
     T best[kWidth];
     int winner[kWidth];
     fill(best, -std::numeric_limits<T>::infinity());
-    fill(winner, !WithIndices || rows.empty() || columns.empty() ? -1 : index_at(int(rows.begin), int(columns.begin)));
+    fill(winner, !WithIndices || rows.empty() || columns.empty()
+                     ? -1
+                     : index_at(int(rows.begin), int(columns.begin)));
     for (int i = int(rows.begin); i < rows.end; ++i) {
       DEVICE_KEEP_LOOP
       for (int j = int(columns.begin); j < columns.end; ++j) {
@@ -55,12 +61,14 @@ DEVICE void for_each_window(const PoolAxis& axis, const Divisor& stride, int64_t
   if (axis.dilation == 1) {
     const int64_t first = padded < axis.kernel ? 0 : stride.divide(padded - axis.kernel).quotient + 1;
     DEVICE_KEEP_LOOP
-    for (int64_t o = first, tap = padded - first * axis.stride; o < axis.outputs && tap >= 0; ++o, tap -= axis.stride) {
+    for (int64_t o = first, tap = padded - first * axis.stride; o < axis.outputs && tap >= 0;
+         ++o, tap -= axis.stride) {
       visit(o, tap);
     }
     return;
   }
-  const int64_t least = greater<int64_t>(0, ceil_div(padded - (axis.outputs - 1) * axis.stride, axis.dilation));
+  const int64_t least =
+      greater<int64_t>(0, ceil_div(padded - (axis.outputs - 1) * axis.stride, axis.dilation));
   DEVICE_KEEP_LOOP
   for (int64_t tap = lesser(axis.kernel - 1, padded / axis.dilation); tap >= least; --tap) {
     const auto [o, remainder] = stride.divide(padded - tap * axis.dilation);
@@ -68,8 +76,8 @@ DEVICE void for_each_window(const PoolAxis& axis, const Divisor& stride, int64_t
   }
 }
 
-// A thread owns one input pixel and adds, in row order, the windows whose index names it. An index that names a
-// pixel outside its own window therefore adds nothing.
+// A thread owns one input pixel and adds, in row order, the windows whose index names it. An index that names
+// a pixel outside its own window therefore adds nothing.
 template <class S, class Index>
 struct GatherWindows {
   using T = Acc<S>;
@@ -86,7 +94,8 @@ struct GatherWindows {
         const int64_t offset = first + (oy * job.x.outputs + ox) * job.pooled.pixel_stride();
         const auto mine = static_cast<Index>(job.compact() ? i * job.x.kernel + j : at.pixel);
         bool named[kWidth];
-        outputs.read(job.indices.as<const Index>() + offset, [&](int r, Index index) { named[r] = index == mine; });
+        outputs.read(job.indices.as<const Index>() + offset,
+                     [&](int r, Index index) { named[r] = index == mine; });
         outputs.read(job.pooled.as<const S>() + offset, [&](int r, S grad) {
           if (named[r]) sums[r] += static_cast<T>(grad);
         });
@@ -121,7 +130,8 @@ struct ExpandIndices {
   MaxPooling job;
 
   DEVICE void operator()(Place at) const {
-    job.pooled.as<int64_t>()[job.pooled.offset(at.n, at.channel, at.pixel)] = greater<int64_t>(named_pixel(job, at), -1);
+    job.pooled.as<int64_t>()[job.pooled.offset(at.n, at.channel, at.pixel)] =
+        greater<int64_t>(named_pixel(job, at), -1);
   }
 };
 

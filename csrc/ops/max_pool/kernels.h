@@ -9,12 +9,14 @@ namespace regionops {
 // The three images have one layout.
 struct MaxPooling {
   Image input, pooled;
-  Image indices;  // int64 holds h * W + w, and any narrower type the tap i * kW + j. May be absent going forward.
+  Image indices;  // int64 holds h * W + w, and any narrower type the tap i * kW + j. May be absent going
+                  // forward.
   PoolAxis y, x;
 
   HOST_DEVICE bool compact() const { return indices.dtype != DType::int64; }
 
-  // The pixel that a stored index names for output (oy, ox): -1 for none, and -2 for one that is not in the plane.
+  // The pixel that a stored index names for output (oy, ox): -1 for none, and -2 for one that is not in the
+  // plane.
   HOST_DEVICE int64_t pixel_of(int64_t stored, int64_t oy, int64_t ox) const {
     if (stored == -1) return -1;
     if (!compact()) return stored >= 0 && stored < input.pixels() ? stored : -2;

@@ -21,7 +21,9 @@ class VoxelPacking {
   int bits() const { return x_bits_ + y_bits_ + z_bits_; }
   uint64_t pack(Voxel v) const { return (((uint64_t(v.x) << y_bits_) + v.y) << z_bits_) + v.z; }
   Voxel unpack(uint64_t packed) const {
-    const auto field = [&](int shift, int bits) { return int(packed >> shift & ((uint64_t{1} << bits) - 1)); };
+    const auto field = [&](int shift, int bits) {
+      return int(packed >> shift & ((uint64_t{1} << bits) - 1));
+    };
     return {field(y_bits_ + z_bits_, x_bits_), field(z_bits_, y_bits_), field(0, z_bits_)};
   }
 
@@ -33,10 +35,13 @@ class VoxelPacking {
 // By voxel, then by point. A voxel mostly lies in one slot, so a stable sort by voxel leaves little to do.
 void sort_hits(std::vector<Hit>& hits, std::vector<Hit>& spare, int bits) {
   constexpr int kMostDigitBits = 8;
-  const int passes = int(ceil_div(bits, kMostDigitBits)), digit_bits = passes > 0 ? int(ceil_div(bits, passes)) : 0;
+  const int passes = int(ceil_div(bits, kMostDigitBits)),
+            digit_bits = passes > 0 ? int(ceil_div(bits, passes)) : 0;
   spare.resize(hits.size());
   for (int pass = 0; pass < passes; ++pass) {
-    const auto digit = [&](const Hit& hit) { return hit.voxel >> (pass * digit_bits) & ((1U << digit_bits) - 1); };
+    const auto digit = [&](const Hit& hit) {
+      return hit.voxel >> (pass * digit_bits) & ((1U << digit_bits) - 1);
+    };
     std::array<int64_t, 1 << kMostDigitBits> starts;
     std::fill_n(starts.begin(), 1 << digit_bits, 0);
     for (const Hit& hit : hits) ++starts[digit(hit)];
@@ -49,7 +54,8 @@ void sort_hits(std::vector<Hit>& hits, std::vector<Hit>& spare, int bits) {
     size_t begin = i - 1, end = i + 1;
     while (begin > 0 && hits[begin - 1].voxel == hits[i].voxel) --begin;
     while (end < hits.size() && hits[end].voxel == hits[i].voxel) ++end;
-    std::sort(hits.data() + begin, hits.data() + end, [](const Hit& a, const Hit& b) { return a.point < b.point; });
+    std::sort(hits.data() + begin, hits.data() + end,
+              [](const Hit& a, const Hit& b) { return a.point < b.point; });
     i = end - 1;
   }
 }
@@ -108,7 +114,8 @@ void voxelize(const Voxelize& job) {
       const Range boxes = block_of(job.scene.box_count, size, task);
       for (int64_t r = boxes.begin; r < boxes.end; ++r) {
         hits.clear();
-        index.search(r, job.grid, [&](int64_t point, Voxel voxel) { hits.push_back({point, packing.pack(voxel)}); });
+        index.search(r, job.grid,
+                     [&](int64_t point, Voxel voxel) { hits.push_back({point, packing.pack(voxel)}); });
         sort_hits(hits, spare, packing.bits());
         found[task].append(hits, job.capacity);
       }
@@ -163,7 +170,8 @@ void PointsInBoxes::run<kBackend>() const {
         continue;
       }
       search(r, [&](int64_t point) {
-        std::atomic_ref lowest(reinterpret_cast<uint32_t&>(result[point]));  // Unsigned, so -1 is the highest.
+        std::atomic_ref lowest(
+            reinterpret_cast<uint32_t&>(result[point]));  // Unsigned, so -1 is the highest.
         uint32_t seen = lowest.load(std::memory_order_relaxed);
         while (box < seen && !lowest.compare_exchange_weak(seen, box, std::memory_order_relaxed)) {
         }
@@ -182,7 +190,8 @@ void SampleBoxPoints::run<kBackend>() const {
       search(r, [&](int64_t point) { hits.push_back({point, uint64_t(point)}); });
       sort_hits(hits, spare, point_bits);
       int64_t* slots = result + r * count;
-      for (int64_t slot = 0, next = 0; slot < count; ++slot, next = next + 1 == std::ssize(hits) ? 0 : next + 1) {
+      for (int64_t slot = 0, next = 0; slot < count;
+           ++slot, next = next + 1 == std::ssize(hits) ? 0 : next + 1) {
         slots[slot] = hits.empty() ? -1 : hits[next].point;
       }
     }

@@ -15,7 +15,8 @@ namespace regionops::inline CPU_CAPABILITY {
 template <class G>
 class PointIndex {
  public:
-  explicit PointIndex(const Scene& scene) : scene_(scene), boxes_(boxes_of(scene)), grid_(grid_of(scene, boxes_)) {
+  explicit PointIndex(const Scene& scene)
+      : scene_(scene), boxes_(boxes_of(scene)), grid_(grid_of(scene, boxes_)) {
     if (scene.box_count > 0) sort_points();
   }
 
@@ -63,14 +64,15 @@ class PointIndex {
     const PointGrid grid = grid_;
     const Samples samples = scene_.point_samples;
     if (samples.listed != nullptr) {
-KEEP_LOOP
-      for (int64_t i = points.begin; i < points.end; ++i) slots[i] = grid.slot_of(xyz[3 * i], xyz[3 * i + 1], samples.listed[i]);
+      KEEP_LOOP
+      for (int64_t i = points.begin; i < points.end; ++i)
+        slots[i] = grid.slot_of(xyz[3 * i], xyz[3 * i + 1], samples.listed[i]);
       return;
     }
     for (int64_t sample = samples[points.begin]; sample * samples.run < points.end; ++sample) {
       const int64_t begin = greater(points.begin, sample * samples.run);
       const int64_t end = lesser(points.end, (sample + 1) * samples.run);
-KEEP_LOOP
+      KEEP_LOOP
       for (int64_t i = begin; i < end; ++i) slots[i] = grid.slot_of(xyz[3 * i], xyz[3 * i + 1], sample);
     }
   }
@@ -124,7 +126,7 @@ KEEP_LOOP
     Box3d<G> box = boxes_[r];
     const G *x = &x_[first], *y = &y_[first], *z = &z_[first];
     std::array<int, kChunk> ix, iy, iz, flags;
-KEEP_LOOP
+    KEEP_LOOP
     for (int i = 0; i < kChunk; ++i) {
       auto local = box.local(x[i], y[i], z[i]);
       Voxel voxel = box.voxel(local, voxels);

@@ -1,4 +1,5 @@
-// A block searches each box. The atomics here are on integers, and what they leave in any order is then sorted.
+// A block searches each box. The atomics here are on integers, and what they leave in any order is then
+// sorted.
 #include "ops/point_index/cuda_index.h"
 
 namespace regionops {
@@ -87,7 +88,8 @@ SortedHits find_hits(const Scene& scene, VoxelGrid grid, int64_t capacity) {
 
   const auto count = int64_t(totals.hits);
   const PairBuffer hits(count);
-  for_each_index(scene.box_count * PointIndex<G>::kThreads, ListHits<G>{*index, grid, counters.get(), hits.get()});
+  for_each_index(scene.box_count * PointIndex<G>::kThreads,
+                 ListHits<G>{*index, grid, counters.get(), hits.get()});
   const PairBuffer by_point = hits.sorted(scene.point_count);
   sort_pairs({by_point.get().values, by_point.get().keys}, hits.get(), count,
              int(std::bit_width(uint64_t(scene.box_count * grid.size()))));
@@ -143,12 +145,14 @@ struct MarkPoints {
   int32_t* result;
 
   DEVICE void operator()(int64_t i) const {
-    const int64_t r = i / PointIndex<G>::kThreads, boxes_each = index.scene.box_samples.run, box = r % boxes_each;
+    const int64_t r = i / PointIndex<G>::kThreads, boxes_each = index.scene.box_samples.run,
+                  box = r % boxes_each;
     index.search(r, {1, 1, 1}, int(i % PointIndex<G>::kThreads), [&](int64_t point, Voxel /*voxel*/) {
       if (all) {
         result[point * boxes_each + box] = 1;
       } else {
-        atomicMin(reinterpret_cast<unsigned*>(result + point), unsigned(box));  // Unsigned, so -1 is the highest.
+        atomicMin(reinterpret_cast<unsigned*>(result + point),
+                  unsigned(box));  // Unsigned, so -1 is the highest.
       }
     });
   }
@@ -181,12 +185,14 @@ void Voxelize::run<Backend::cuda>() const {
   for_each_index(count, ranks);
   exclusive_sum(ranks.voxels_before, count);
   exclusive_sum(ranks.kept_before, count);
-  for_each_index(count + 1, WriteVoxels{ranks, grid, totals, allocate(int64_t(totals.voxels), int64_t(totals.kept))});
+  for_each_index(count + 1,
+                 WriteVoxels{ranks, grid, totals, allocate(int64_t(totals.voxels), int64_t(totals.kept))});
 }
 
 template <>
 void PointsInBoxes::run<Backend::cuda>() const {
-  fill_bytes(result, all ? 0 : 0xFF, scene.point_count * (all ? scene.box_samples.run : 1) * int64_t{sizeof(int32_t)});
+  fill_bytes(result, all ? 0 : 0xFF,
+             scene.point_count * (all ? scene.box_samples.run : 1) * int64_t{sizeof(int32_t)});
   dispatch_real(scene.points.dtype, [&]<class G>() {
     const HeldPointIndex<G> index(scene);
     for_each_index(scene.box_count * PointIndex<G>::kThreads, MarkPoints<G>{*index, all, result});
@@ -196,7 +202,8 @@ void PointsInBoxes::run<Backend::cuda>() const {
 template <>
 void SampleBoxPoints::run<Backend::cuda>() const {
   const auto [totals, hits] = find_hits(scene, {1, 1, 1}, count);
-  for_each_index(scene.box_count * count, RepeatPoints{hits.get(), int64_t(totals.hits), Divisor(count), result});
+  for_each_index(scene.box_count * count,
+                 RepeatPoints{hits.get(), int64_t(totals.hits), Divisor(count), result});
 }
 
 }  // namespace regionops

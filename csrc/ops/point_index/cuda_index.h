@@ -19,7 +19,9 @@ struct PointIndex {
   Pairs by_slot;
   int64_t* starts;
 
-  DEVICE Box3d<G> box(int64_t r) const { return {scene.boxes.as<const G>() + r * kBoxColumns, scene.convention}; }
+  DEVICE Box3d<G> box(int64_t r) const {
+    return {scene.boxes.as<const G>() + r * kBoxColumns, scene.convention};
+  }
   DEVICE PointGrid grid() const { return {side_bits, int64_t(sizes[0]), int64_t(sizes[1])}; }
   DEVICE const G* point(int64_t i) const { return scene.points.as<const G>() + 3 * i; }
 
@@ -54,7 +56,8 @@ template <class G>
 struct FindSlots {
   PointIndex<G> index;
   DEVICE void operator()(int64_t i) const {
-    index.by_slot.keys[i] = index.grid().slot_of(index.point(i)[0], index.point(i)[1], index.scene.point_samples[i]);
+    index.by_slot.keys[i] =
+        index.grid().slot_of(index.point(i)[0], index.point(i)[1], index.scene.point_samples[i]);
     index.by_slot.values[i] = i;
   }
 };

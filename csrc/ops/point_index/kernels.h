@@ -45,7 +45,7 @@ struct Voxelize {
 // Samples are equal runs, and boxes are numbered within theirs.
 struct PointsInBoxes {
   Scene scene;
-  bool all;         // [point_count, boxes of a sample] flags, or else each point's lowest box or -1.
+  bool all;  // [point_count, boxes of a sample] flags, or else each point's lowest box or -1.
   int32_t* result;
 
   template <Backend>

@@ -10,11 +10,11 @@ void check_indices(const RoiPooling& job) {
   dispatch_real(job.rois.dtype, [&]<class G>() {
     for (int64_t k = 0; k < job.pooled.batch; ++k) {
       const G index = *PlacedRoi<G>::row(job, k);
-      require(roi_image(index, batch) >= 0, "the image index of rois[", k, "] must be in [0, ",
-                                 batch, "), but got ", index);
+      require(roi_image(index, batch) >= 0, "the image index of rois[", k, "] must be in [0, ", batch,
+              "), but got ", index);
       if (job.levels == nullptr) continue;
-      require(Range{0, levels}.holds(job.levels[k]), "levels[", k, "] must be in [0, ", levels,
-                                 "), but got ", job.levels[k]);
+      require(Range{0, levels}.holds(job.levels[k]), "levels[", k, "] must be in [0, ", levels, "), but got ",
+              job.levels[k]);
     }
   });
 }
@@ -22,7 +22,8 @@ void check_indices(const RoiPooling& job) {
 void pool(const RoiPooling& job, Direction direction) {
   check_indices(job);
   if (job.pooled.channels == 0 || (direction == Direction::forward && job.pooled.numel() == 0)) return;
-  job.separable() ? pool_separably(job, direction) : pool_samples(job, direction);
+  if (!job.separable()) return pool_samples(job, direction);
+  reads_little(job) ? pool_directly(job, direction) : pool_separably(job, direction);
 }
 
 }  // namespace
@@ -40,7 +41,8 @@ void RoiAlignBackward::run<kBackend>() const {
 template <>
 void RoiLevels::run<kBackend>() const {
   dispatch_real(rois.dtype, [&]<class G>() {
-    for (int64_t k = 0; k < count; ++k) levels[k] = rule(rois.as<const G>() + k * roi_columns(RoiForm::corners));
+    for (int64_t k = 0; k < count; ++k)
+      levels[k] = rule(rois.as<const G>() + k * roi_columns(RoiForm::corners));
   });
 }
 

@@ -1,4 +1,4 @@
-// The boxes of a call, as the two CPU algorithms see them.
+// The boxes of a call, as the CPU algorithms see them.
 #pragma once
 
 #include "cpu/sweep.h"
@@ -25,6 +25,8 @@ struct PlacedRoi {
   }
 };
 
+bool reads_little(const RoiPooling& job);
+void pool_directly(const RoiPooling& job, Direction direction);
 void pool_separably(const RoiPooling& job, Direction direction);
 void pool_samples(const RoiPooling& job, Direction direction);
 

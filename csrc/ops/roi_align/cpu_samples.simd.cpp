@@ -25,8 +25,9 @@ class BinGroup {
     int i = int(samples.begin / roi.x.visited()), j = int(samples.begin % roi.x.visited());
     for (int64_t row = 0; row < samples.size(); ++row) {
       const G v = roi.y.offset(i), u = roi.x.offset(j);
-      rows[row].fill(box_.height, box_.width,
-                     [&](int cell) INLINE_LAMBDA { return roi.place(origin_y_[cell] + v, origin_x_[cell] + u); });
+      rows[row].fill(box_.height, box_.width, [&](int cell) INLINE_LAMBDA {
+        return roi.place(origin_y_[cell] + v, origin_x_[cell] + u);
+      });
       if (++j == roi.x.visited()) j = 0, ++i;
     }
   }
@@ -49,14 +50,15 @@ int64_t samples_needed(const PlacedRoi<G>& box, Range bins, int bins_x) {
 }
 
 template <class T, class G>
-void pool_box(const RoiPooling& job, Direction direction, const PlacedRoi<G>& box, int64_t k, const Window& window,
-              SamplePooler<T>& pooler) {
+void pool_box(const RoiPooling& job, Direction direction, const PlacedRoi<G>& box, int64_t k,
+              const Window& window, SamplePooler<T>& pooler) {
   const int64_t bins = job.pooled.pixels();
   if (!box.roi.finite) return pooler.poison({k, window.channels, {0, bins}});
   for (int64_t index = 0; index * kGroupCells < bins; ++index) {
     const Range cells = block_of(bins, kGroupCells, index);
     const BinGroup<T, G> geometry(box, cells, job.sampling.bins_x);
-    const CellGroup<T> group{k, cells, samples_needed(box, cells, job.sampling.bins_x), T(box.roi.sample_weight()),
+    const CellGroup<T> group{k, cells, samples_needed(box, cells, job.sampling.bins_x),
+                             T(box.roi.sample_weight()),
                              [&](Range samples, SampleRow<T>* rows) { geometry.fill(samples, rows); }};
     direction == Direction::forward ? pooler.forward(group, window) : pooler.backward(group, window);
   }
@@ -72,7 +74,14 @@ void pool_all(const RoiPooling& job, Direction direction) {
     auto reach = box.roi.reach({0, job.pooled.height}, {0, job.pooled.width}, box.height, box.width);
     if (reach.empty()) reach = {};
     const int64_t samples = clamped<int64_t>(box.roi.samples(), 1, kMaxSamplesCounted);
-    sweep.footprints.push_back({k, box.level, box.image, reach.rows, reach.columns, k, {0, job.pooled.pixels()}, 4 * samples * job.pooled.pixels()});
+    sweep.footprints.push_back({k,
+                                box.level,
+                                box.image,
+                                reach.rows,
+                                reach.columns,
+                                k,
+                                {0, job.pooled.pixels()},
+                                4 * samples * job.pooled.pixels()});
   }
   sweep.make_visitor = [&]() -> Sweep::Visit {
     auto pooler = std::make_shared<SamplePooler<T>>(Pooled{job.pooled, job.argmax, job.reduction, false}, 1);
@@ -86,7 +95,8 @@ void pool_all(const RoiPooling& job, Direction direction) {
 }  // namespace
 
 void pool_samples(const RoiPooling& job, Direction direction) {
-  dispatch_sums_and_geometry(job.pooled.dtype, job.rois.dtype, [&]<class T, class G>() { pool_all<T, G>(job, direction); });
+  dispatch_sums_and_geometry(job.pooled.dtype, job.rois.dtype,
+                             [&]<class T, class G>() { pool_all<T, G>(job, direction); });
 }
 
 }  // namespace regionops::inline CPU_CAPABILITY

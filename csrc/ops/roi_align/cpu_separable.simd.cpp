@@ -1,5 +1,5 @@
-// The mean over upright boxes. The samples of a bin merge into one short list of weights per axis, so a box is
-// a vertical band followed by a horizontal one, whatever its sampling ratio.
+// The mean over upright boxes. The samples of a bin merge into one short list of weights per axis, so a box
+// is a vertical band followed by a horizontal one, whatever its sampling ratio.
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -11,7 +11,7 @@ namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
 constexpr int64_t kStagingBytes = 128 << 10;  // A larger box is pooled a few rows of bins at a time.
-constexpr int64_t kPlanWork = 64;             // Planning one bin costs about as much as moving this many numbers.
+constexpr int64_t kPlanWork = 64;  // Planning one bin costs about as much as moving this many numbers.
 
 template <class T>
 struct BoxPlan {
@@ -34,7 +34,8 @@ Band<T> band_of(const BinAxis<G>& axis, int bins, int size, std::pmr::memory_res
 template <class T>
 class Plan {
  public:
-  Plan(const RoiPooling& job, Direction direction, std::vector<Footprint>& footprints) : boxes_(job.pooled.batch) {
+  Plan(const RoiPooling& job, Direction direction, std::vector<Footprint>& footprints)
+      : boxes_(job.pooled.batch) {
     footprints.resize(boxes_.size());
     const int64_t bins = job.pooled.height + job.pooled.width;
     std::mutex arenas_mutex;
@@ -99,7 +100,8 @@ class BoxPooler {
       read_patch(pooled_, source, bins, depth);
       Passes::horizontal(box.x, tile_of(bins, pooled_.width * depth), rows.size(), pooled_.width, depth,
                          tile_of(columns, pitch), turned_);
-      Passes::vertical_transposed(box.y, rows, columns, pitch, box.columns.runs, depth, window.rows, window.owned, *window.ahead);
+      Passes::vertical_transposed(box.y, rows, columns, pitch, box.columns.runs, depth, window.rows,
+                                  window.owned, *window.ahead);
     });
   }
 
@@ -117,7 +119,8 @@ class BoxPooler {
     if (chunk * per_row > kRoom) chunk = greater<int64_t>(kRoom / per_row, ceil_div(kLanes<T>, depth));
     T* columns = staging_.get(chunk * per_row);
     for (int64_t first = 0; first < pooled_.height; first += chunk) {
-      body(Range{first, lesser(first + chunk, pooled_.height)}, columns, columns + chunk * box.columns.size * depth);
+      body(Range{first, lesser(first + chunk, pooled_.height)}, columns,
+           columns + chunk * box.columns.size * depth);
     }
   }
 
@@ -135,10 +138,10 @@ class BoxPooler {
   void from_planes(const BoxPlan<T>& box, const Window& window, Range rows, T* columns, T* bins,
                    const Patch& target) {
     const int64_t planes = window.channels.size(), width = box.columns.size, count = target.pixels.size();
-    Passes::vertical_planes(box.y, rows, window.rows, box.columns.runs, planes, window.channel_stride, columns,
-                            width);
-    Passes::horizontal(box.x, tile_of(columns, width), planes * rows.size(), width, 1, tile_of(bins, pooled_.width),
-                       turned_);
+    Passes::vertical_planes(box.y, rows, window.rows, box.columns.runs, planes, window.channel_stride,
+                            columns, width);
+    Passes::horizontal(box.x, tile_of(columns, width), planes * rows.size(), width, 1,
+                       tile_of(bins, pooled_.width), turned_);
     const auto move = pooled_.channels_last ? transpose_matrix<T> : copy_matrix<T>;
     move(tile_of(bins, count), matrix_of(pooled_, target), planes, count);
   }

@@ -52,7 +52,8 @@ struct PoolBins {
   DEVICE void operator()(Place at) const {
     const PlacedRoi<G> box = job.box<G>(at.n, job.sampling);
     const Image& map = job.maps[0];
-    pool_cell(cell_of(box.roi, at.y, at.x), map, map.as<const S>() + map.offset(box.image, at.channel, 0), pooled, at);
+    pool_cell(cell_of(box.roi, at.y, at.x), map, map.as<const S>() + map.offset(box.image, at.channel, 0),
+              pooled, at);
   }
 };
 

@@ -23,8 +23,13 @@ struct RoiJob {
   Image pooled;
 
   explicit RoiJob(const RoiPooling& job)
-      : level_count(std::ssize(job.maps)), rois(job.rois), levels(job.levels), sampling(job.sampling), pooled(job.pooled) {
-    for (int64_t level = 0; level < level_count; ++level) maps[level] = job.maps[level], scales[level] = job.scales[level];
+      : level_count(std::ssize(job.maps)),
+        rois(job.rois),
+        levels(job.levels),
+        sampling(job.sampling),
+        pooled(job.pooled) {
+    for (int64_t level = 0; level < level_count; ++level)
+      maps[level] = job.maps[level], scales[level] = job.scales[level];
   }
 
   template <class G>
@@ -32,13 +37,15 @@ struct RoiJob {
     const G* row = rois.as<const G>() + k * roi_columns(how.form);
     const int64_t level = levels != nullptr ? levels[k] : 0, image = roi_image(*row, maps[0].batch);
     if (image < 0 || !Range{0, level_count}.holds(level)) return {0, 0, {}};
-    return {level, image, Roi<G>(row, how, G(scales[level]), int(maps[level].height), int(maps[level].width))};
+    return {level, image,
+            Roi<G>(row, how, G(scales[level]), int(maps[level].height), int(maps[level].width))};
   }
 
   // With the form known to the compiler, which then drops the trigonometry.
   template <class G>
   DEVICE PlacedRoi<G> upright_box(int64_t k) const {
-    return box<G>(k, {RoiForm::corners, sampling.bins_y, sampling.bins_x, sampling.sampling_ratio, sampling.aligned});
+    return box<G>(
+        k, {RoiForm::corners, sampling.bins_y, sampling.bins_x, sampling.sampling_ratio, sampling.aligned});
   }
 };
 

@@ -1,5 +1,5 @@
-// The mean over upright boxes. The samples of a bin merge into one short list of weights per axis, which a block
-// works out once in shared memory for all its channels.
+// The mean over upright boxes. The samples of a bin merge into one short list of weights per axis, which a
+// block works out once in shared memory for all its channels.
 #include <limits>
 
 #include "ops/roi_align/cuda_boxes.h"
@@ -39,7 +39,8 @@ class Patches {
 
 // Line `line` of a patch is bin row `line`, or from kSide on a bin column. Calls `emit(pixel, weight)`.
 template <class G, class Emit>
-DEVICE void for_each_line_tap(const Roi<G>& roi, const Patches::Patch& patch, const Image& map, int line, Emit&& emit) {
+DEVICE void for_each_line_tap(const Roi<G>& roi, const Patches::Patch& patch, const Image& map, int line,
+                              Emit&& emit) {
   const bool down = line < kSide;
   const Range bins = down ? patch.rows : patch.columns;
   const int64_t bin = bins.begin + line % kSide;
@@ -50,8 +51,8 @@ DEVICE void for_each_line_tap(const Roi<G>& roi, const Patches::Patch& patch, co
 constexpr int kBlockChannels = 128;
 constexpr int kMostTaps = 33;  // Of a list in shared memory.
 
-// A block pools one patch over a run of channels. Patches with a longer list work theirs out again where it is used,
-// in a launch of their own, as that takes twice the registers.
+// A block pools one patch over a run of channels. Patches with a longer list work theirs out again where it
+// is used, in a launch of their own, as that takes twice the registers.
 template <class S, class G, bool LongLists>
 struct PoolPatches {
   using T = Acc<S>;
@@ -75,7 +76,8 @@ struct PoolPatches {
     if (thread < 2 * kSide) {
       int count = 0;
       for_each_line_tap(box.roi, patch, map, thread, [&](int pixel, G weight) {
-        if (count < kMostTaps) shared.pixels[thread][count] = pixel, shared.weights[thread][count] = T(weight);
+        if (count < kMostTaps)
+          shared.pixels[thread][count] = pixel, shared.weights[thread][count] = T(weight);
         ++count;
       });
       shared.counts[thread] = count;
@@ -99,20 +101,23 @@ struct PoolPatches {
       };
       if constexpr (!LongLists) {
         const int rows = shared.counts[row], columns = shared.counts[kSide + column];
-DEVICE_KEEP_LOOP
+        DEVICE_KEEP_LOOP
         for (int a = 0; a < rows; ++a) {
-DEVICE_KEEP_LOOP
+          DEVICE_KEEP_LOOP
           for (int b = 0; b < columns; ++b) {
-            add(shared.pixels[row][a], shared.pixels[kSide + column][b], shared.weights[row][a] * shared.weights[kSide + column][b]);
+            add(shared.pixels[row][a], shared.pixels[kSide + column][b],
+                shared.weights[row][a] * shared.weights[kSide + column][b]);
           }
         }
       } else {
         for_each_line_tap(box.roi, patch, map, row, [&](int y, G down) {
-          for_each_line_tap(box.roi, patch, map, kSide + column, [&](int x, G along) { add(y, x, T(down) * T(along)); });
+          for_each_line_tap(box.roi, patch, map, kSide + column,
+                            [&](int x, G along) { add(y, x, T(down) * T(along)); });
         });
       }
       const int64_t pixel = (patch.rows.begin + row) * pooled.width + patch.columns.begin + column;
-      channels_of<kWidth>(pooled, channel, run.end).write(pooled.as<S>() + pooled.offset(patch.k, channel, pixel), sums);
+      channels_of<kWidth>(pooled, channel, run.end)
+          .write(pooled.as<S>() + pooled.offset(patch.k, channel, pixel), sums);
     }
   }
 };
@@ -126,12 +131,14 @@ struct PatchRegions {
     const Patches::Patch patch = patches[number];
     const PlacedRoi<G> box = job.upright_box<G>(patch.k);
     const Image& map = job.maps[box.level];
-    return {box.level * map.batch + box.image, box.roi.reach(patch.rows, patch.columns, int(map.height), int(map.width))};
+    return {box.level * map.batch + box.image,
+            box.roi.reach(patch.rows, patch.columns, int(map.height), int(map.width))};
   }
 };
 
-// A thread owns one pixel of a tile, with its channels in registers. Patches come a warp's worth at a time: each
-// lane of a warp tabulates one line of bins against the tile, and then every pixel gathers the bins that read it.
+// A thread owns one pixel of a tile, with its channels in registers. Patches come a warp's worth at a time:
+// each lane of a warp tabulates one line of bins against the tile, and then every pixel gathers the bins that
+// read it.
 template <class S, class G>
 struct GatherPatches {
   using T = Acc<S>;
@@ -163,7 +170,8 @@ struct GatherPatches {
     index.for_each_list({level * map.batch + tile.footprint.map, reach}, thread, shared.list, [&](int count) {
       for (int first = 0; first < count; first += kSlots) {
         const int slots = lesser(kSlots, count - first);
-        if (thread / kWarp < slots) tabulate(shared.list.values[first + thread / kWarp], map, tile, thread, shared);
+        if (thread / kWarp < slots)
+          tabulate(shared.list.values[first + thread / kWarp], map, tile, thread, shared);
         __syncthreads();
         for (int slot = 0; slot < slots; ++slot) {
           const S* source = pooled.as<const S>() + shared.first_grads[slot];
@@ -187,23 +195,26 @@ struct GatherPatches {
 
  private:
   // By one whole warp.
-  DEVICE void tabulate(int64_t number, const Image& map, const MapTiles::Tile& tile, int thread, Shared& shared) const {
+  DEVICE void tabulate(int64_t number, const Image& map, const MapTiles::Tile& tile, int thread,
+                       Shared& shared) const {
     const int slot = thread / kWarp, line = thread % kWarp;
     const Patches::Patch patch = regions.patches[number];
     const Image& pooled = regions.job.pooled;
     const Range pixels = line < kSide ? tile.footprint.reach.rows : tile.footprint.reach.columns;
     unsigned read = 0;
-    for_each_line_tap(regions.job.template upright_box<G>(patch.k).roi, patch, map, line, [&](int pixel, G weight) {
-      if (!pixels.holds(pixel)) return;
-      shared.weights[slot][line][pixel - pixels.begin] = T(weight);
-      read |= 1U << (pixel - pixels.begin);
-    });
+    for_each_line_tap(regions.job.template upright_box<G>(patch.k).roi, patch, map, line,
+                      [&](int pixel, G weight) {
+                        if (!pixels.holds(pixel)) return;
+                        shared.weights[slot][line][pixel - pixels.begin] = T(weight);
+                        read |= 1U << (pixel - pixels.begin);
+                      });
     for (int pixel = 0; pixel < kSide; ++pixel) {
       const unsigned readers = __ballot_sync(~0U, (read >> pixel & 1) != 0);
       if (line % kSide == pixel) shared.bins[slot][line] = line < kSide ? readers & 0xFFFF : readers >> kSide;
     }
     if (line == 0) {
-      shared.first_grads[slot] = pooled.offset(patch.k, tile.channel, patch.rows.begin * pooled.width + patch.columns.begin);
+      shared.first_grads[slot] =
+          pooled.offset(patch.k, tile.channel, patch.rows.begin * pooled.width + patch.columns.begin);
     }
   }
 };
@@ -227,7 +238,8 @@ void spread_separably(const RoiPooling& job) {
     const PatchRegions<G> regions{RoiJob(job), Patches(job.pooled)};
     int64_t rows = 0, blocks = 0;
     for (const Image& map : job.maps) rows = greater(rows, map.height);
-    const IndexedRegions index(regions, regions.patches.count(), std::ssize(job.maps) * job.maps[0].batch, rows);
+    const IndexedRegions index(regions, regions.patches.count(), std::ssize(job.maps) * job.maps[0].batch,
+                               rows);
     Kernel kernel{regions, *index, {}};
     for (size_t level = 0; level < job.maps.size(); ++level) {
       const Image& map = job.maps[level];

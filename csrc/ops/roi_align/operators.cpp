@@ -22,8 +22,9 @@ struct Boxes {
 
 void check_rois(const Tensor& rois, RoiForm form) {
   check_floating("rois", rois);
-  check_shape("rois", rois, {kAnySize, roi_columns(form)},
-              form == RoiForm::corners ? "[K, 5] (image, x1, y1, x2, y2)" : "[K, 6] (image, cx, cy, w, h, angle)");
+  check_shape(
+      "rois", rois, {kAnySize, roi_columns(form)},
+      form == RoiForm::corners ? "[K, 5] (image, x1, y1, x2, y2)" : "[K, 6] (image, cx, cy, w, h, angle)");
 }
 
 void check_boxes(const Boxes& boxes, const Tensor& peer, size_t maps) {
@@ -31,12 +32,13 @@ void check_boxes(const Boxes& boxes, const Tensor& peer, size_t maps) {
   check_device("rois", boxes.rois, peer);
   require(boxes.sampling_ratio <= kMaxSamples, "sampling_ratio must be at most ", kMaxSamples, ", but got ",
           boxes.sampling_ratio);
-  require(maps >= 1 && maps <= kMaxLevels, "there must be 1 to ", kMaxLevels, " feature maps, but got ", maps);
+  require(maps >= 1 && maps <= kMaxLevels, "there must be 1 to ", kMaxLevels, " feature maps, but got ",
+          maps);
   require(boxes.scales.size() == maps, "scales must have one entry for each of the ", maps,
           " feature maps, but got ", boxes.scales.size());
   for (const double scale : boxes.scales) {
-    require(std::isfinite(scale), boxes.levels != nullptr ? "scales" : "spatial_scale", " must be finite, but got ",
-            scale);
+    require(std::isfinite(scale), boxes.levels != nullptr ? "scales" : "spatial_scale",
+            " must be finite, but got ", scale);
   }
   if (boxes.levels == nullptr) return;
   check_integer("levels", *boxes.levels);
@@ -47,8 +49,9 @@ void check_boxes(const Boxes& boxes, const Tensor& peer, size_t maps) {
 DType sample_number_dtype(int64_t sampling_ratio, const ImageSizes& map) {
   if (sampling_ratio > 0) return argmax_dtype(sampling_ratio * sampling_ratio);
   const int64_t most = BinAxis<float>::most_visited(map[2] + 1) * BinAxis<float>::most_visited(map[3] + 1);
-  require(most <= INT32_MAX, "with adaptive sampling the maximum takes maps of up to about 2^30 pixels, but got ",
-          map[2], " x ", map[3]);
+  require(most <= INT32_MAX,
+          "with adaptive sampling the maximum takes maps of up to about 2^30 pixels, but got ", map[2], " x ",
+          map[3]);
   return DType::int32;
 }
 
@@ -64,23 +67,27 @@ template <class Kernel>
 void run(const Boxes& boxes, const std::vector<Image>& maps, Reduction reduction, const Image& pooled,
          const Image& argmax) {
   const Tensor rois = dense(boxes.rois, geometry_dtype(dtype_of(boxes.rois), pooled.dtype));
-  const auto levels = boxes.levels != nullptr ? std::optional(dense(*boxes.levels, DType::int64)) : std::nullopt;
+  const auto levels =
+      boxes.levels != nullptr ? std::optional(dense(*boxes.levels, DType::int64)) : std::nullopt;
   const RoiSampling sampling{boxes.form, int(pooled.height), int(pooled.width),
                              int(greater<int64_t>(boxes.sampling_ratio, 0)), boxes.aligned};
   const auto* level_numbers = static_cast<const int64_t*>(buffer_of(levels).data);
-  launch(rois, Kernel{{maps, boxes.scales, buffer_of(rois), level_numbers, sampling, reduction, pooled, argmax}});
+  launch(rois,
+         Kernel{{maps, boxes.scales, buffer_of(rois), level_numbers, sampling, reduction, pooled, argmax}});
 }
 
 // For a maximum, `argmax` is where to put one if it is wanted. To select, it is given.
 Tensor forward(std::span<const Tensor> features, const Boxes& boxes, const IntList& output_size,
-               bool channels_last, Reduction reduction = Reduction::mean, std::optional<Tensor>* argmax = nullptr) {
+               bool channels_last, Reduction reduction = Reduction::mean,
+               std::optional<Tensor>* argmax = nullptr) {
   check_boxes(boxes, features.empty() ? boxes.rois : features[0], features.size());
   const char* name = boxes.levels != nullptr ? "features" : "input";
   const ImageSizes first = check_image(name, features[0]);
   for (const Tensor& map : features.subspan(1)) {
     check_image(name, map);
     check_dtype("every feature map", map, dtype_of(features[0]));
-    check_shape("every feature map", map, {first[0], first[1], kAnySize, kAnySize}, "[N, C, H, W], with one N and C");
+    check_shape("every feature map", map, {first[0], first[1], kAnySize, kAnySize},
+                "[N, C, H, W], with one N and C");
     check_device("every feature map", map, features[0]);
   }
   const auto [bins_y, bins_x] = per_axis<2>("output_size", output_size, 0);
@@ -89,10 +96,12 @@ Tensor forward(std::span<const Tensor> features, const Boxes& boxes, const IntLi
 
   Image winners;
   if (reduction == Reduction::select) {
-    winners = image_of(argmax->emplace(checked_argmax(**argmax, features[0], sizes, boxes.sampling_ratio, first)));
+    winners =
+        image_of(argmax->emplace(checked_argmax(**argmax, features[0], sizes, boxes.sampling_ratio, first)));
   } else if (reduction == Reduction::max) {
     const DType dtype = sample_number_dtype(boxes.sampling_ratio, first);
-    if (argmax != nullptr) winners = writable_image_of(argmax->emplace(allocate(features[0], sizes, dtype, channels_last)));
+    if (argmax != nullptr)
+      winners = writable_image_of(argmax->emplace(allocate(features[0], sizes, dtype, channels_last)));
   }
   Tensor output = allocate(features[0], sizes, dtype_of(features[0]), channels_last);
   Tensors held;
@@ -105,8 +114,8 @@ Tensor forward(std::span<const Tensor> features, const Boxes& boxes, const IntLi
 // `input_sizes` is four numbers for each level.
 Tensors backward(const Tensor& grad_output, const Boxes& boxes, Sizes input_sizes, bool channels_last,
                  const std::optional<Tensor>& argmax = std::nullopt) {
-  require(input_sizes.size() == 4 * boxes.scales.size(), "input_size must be [N, C, H, W] for each map, but got ",
-          ListOf{input_sizes});
+  require(input_sizes.size() == 4 * boxes.scales.size(),
+          "input_size must be [N, C, H, W] for each map, but got ", ListOf{input_sizes});
   check_boxes(boxes, grad_output, boxes.scales.size());
   check_image("grad_output", grad_output, 0);
   check_shape("grad_output", grad_output, {boxes.rois.size(0), input_sizes[1], kAnySize, kAnySize},
@@ -139,20 +148,22 @@ Boxes on_one_map(const Tensor& rois, const double& scale, int64_t sampling_ratio
   return {rois, nullptr, {&scale, 1}, form, sampling_ratio, aligned};
 }
 
-Tensor roi_align(const Tensor& input, const Tensor& rois, const IntList& output_size, double scale, int64_t ratio,
-                 bool aligned, bool channels_last, std::optional<Tensor> argmax) {
+Tensor roi_align(const Tensor& input, const Tensor& rois, const IntList& output_size, double scale,
+                 int64_t ratio, bool aligned, bool channels_last, std::optional<Tensor> argmax) {
   return forward({&input, 1}, on_one_map(rois, scale, ratio, aligned), output_size, channels_last,
                  argmax ? Reduction::select : Reduction::mean, &argmax);
 }
 
-Tensor roi_align_backward(const Tensor& grad_output, const Tensor& rois, const IntList& input_size, double scale,
-                          int64_t ratio, bool aligned, bool channels_last, const std::optional<Tensor>& argmax) {
+Tensor roi_align_backward(const Tensor& grad_output, const Tensor& rois, const IntList& input_size,
+                          double scale, int64_t ratio, bool aligned, bool channels_last,
+                          const std::optional<Tensor>& argmax) {
   return backward(grad_output, on_one_map(rois, scale, ratio, aligned), input_size, channels_last, argmax)[0];
 }
 
 Tensor roi_align_max(const Tensor& input, const Tensor& rois, const IntList& output_size, double scale,
                      int64_t ratio, bool aligned, bool channels_last) {
-  return forward({&input, 1}, on_one_map(rois, scale, ratio, aligned), output_size, channels_last, Reduction::max);
+  return forward({&input, 1}, on_one_map(rois, scale, ratio, aligned), output_size, channels_last,
+                 Reduction::max);
 }
 
 std::tuple<Tensor, Tensor> roi_align_max_with_argmax(const Tensor& input, const Tensor& rois,
@@ -173,7 +184,8 @@ Tensor roi_align_rotated(const Tensor& input, const Tensor& rois, const IntList&
 }
 
 Tensor roi_align_rotated_backward(const Tensor& grad_output, const Tensor& rois, const IntList& input_size,
-                                  double scale, int64_t ratio, bool aligned, bool clockwise, bool channels_last) {
+                                  double scale, int64_t ratio, bool aligned, bool clockwise,
+                                  bool channels_last) {
   return backward(grad_output, on_one_map(rois, scale, ratio, aligned, turning(clockwise)), input_size,
                   channels_last)[0];
 }
@@ -181,12 +193,13 @@ Tensor roi_align_rotated_backward(const Tensor& grad_output, const Tensor& rois,
 Tensor multiscale_roi_align(const Tensors& features, const Tensor& rois, const Tensor& levels,
                             const IntList& output_size, const std::vector<double>& scales, int64_t ratio,
                             bool aligned, bool channels_last) {
-  return forward(features, {rois, &levels, scales, RoiForm::corners, ratio, aligned}, output_size, channels_last);
+  return forward(features, {rois, &levels, scales, RoiForm::corners, ratio, aligned}, output_size,
+                 channels_last);
 }
 
 Tensors multiscale_roi_align_backward(const Tensor& grad_output, const Tensor& rois, const Tensor& levels,
-                                      const IntList& input_sizes, const std::vector<double>& scales, int64_t ratio,
-                                      bool aligned, bool channels_last) {
+                                      const IntList& input_sizes, const std::vector<double>& scales,
+                                      int64_t ratio, bool aligned, bool channels_last) {
   return backward(grad_output, {rois, &levels, scales, RoiForm::corners, ratio, aligned}, input_sizes,
                   channels_last);
 }
@@ -196,7 +209,8 @@ Tensor roi_levels(const Tensor& rois, const std::vector<double>& scales, double 
   check_rois(rois, RoiForm::corners);
   require(canonical_scale > 0, "canonical_scale must be positive, but got ", canonical_scale);
   require(!scales.empty(), "scales must not be empty");
-  require(scales[0] > 0 && std::isfinite(scales[0]), "scales must be positive and finite, but got ", scales[0]);
+  require(scales[0] > 0 && std::isfinite(scales[0]), "scales must be positive and finite, but got ",
+          scales[0]);
   const int64_t finest = std::llround(-std::log2(scales[0]));
   for (size_t level = 1; level < scales.size(); ++level) {
     require(std::abs(-std::log2(scales[level]) - double(finest + int64_t(level))) <= 0.5,
@@ -205,7 +219,9 @@ Tensor roi_levels(const Tensor& rois, const std::vector<double>& scales, double 
   }
   const Tensor boxes = dense(rois, geometry_dtype(dtype_of(rois), DType::float32));
   Tensor levels = allocate(rois, {rois.size(0)}, DType::int64);
-  launch(rois, RoiLevels{buffer_of(boxes), rois.size(0), {canonical_scale, canonical_level, finest, std::ssize(scales)},
+  launch(rois, RoiLevels{buffer_of(boxes),
+                         rois.size(0),
+                         {canonical_scale, canonical_level, finest, std::ssize(scales)},
                          writable_buffer_of(levels).as<int64_t>()});
   return levels;
 }
@@ -213,7 +229,8 @@ Tensor roi_levels(const Tensor& rois, const std::vector<double>& scales, double 
 const Library kOperators =
     Library()
         .add<roi_align>(
-            "roi_align(Tensor input, Tensor rois, SymInt[] output_size, float spatial_scale, int sampling_ratio, "
+            "roi_align(Tensor input, Tensor rois, SymInt[] output_size, float spatial_scale, int "
+            "sampling_ratio, "
             "bool aligned, bool channels_last=False, Tensor? argmax=None) -> Tensor")
         .add<roi_align_backward>(
             "roi_align_backward(Tensor grad_output, Tensor rois, SymInt[] input_size, float spatial_scale, "
@@ -228,13 +245,15 @@ const Library kOperators =
             "roi_align_rotated(Tensor input, Tensor rois, SymInt[] output_size, float spatial_scale, "
             "int sampling_ratio, bool aligned, bool clockwise, bool channels_last=False) -> Tensor")
         .add<roi_align_rotated_backward>(
-            "roi_align_rotated_backward(Tensor grad_output, Tensor rois, SymInt[] input_size, float spatial_scale, "
+            "roi_align_rotated_backward(Tensor grad_output, Tensor rois, SymInt[] input_size, float "
+            "spatial_scale, "
             "int sampling_ratio, bool aligned, bool clockwise, bool channels_last=False) -> Tensor")
         .add<multiscale_roi_align>(
             "multiscale_roi_align(Tensor[] features, Tensor rois, Tensor levels, SymInt[] output_size, "
             "float[] scales, int sampling_ratio, bool aligned, bool channels_last=False) -> Tensor")
         .add<multiscale_roi_align_backward>(
-            "multiscale_roi_align_backward(Tensor grad_output, Tensor rois, Tensor levels, SymInt[] input_sizes, "
+            "multiscale_roi_align_backward(Tensor grad_output, Tensor rois, Tensor levels, SymInt[] "
+            "input_sizes, "
             "float[] scales, int sampling_ratio, bool aligned, bool channels_last=False) -> Tensor[]")
         .add<roi_levels>(
             "roi_levels(Tensor rois, float[] scales, float canonical_scale, int canonical_level) -> Tensor");

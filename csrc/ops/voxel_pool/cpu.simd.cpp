@@ -1,14 +1,14 @@
-// Channels are in the lanes. Most voxels hold one or two points, so the loops run over hits and restart at each
-// voxel without a branch, which would be mispredicted.
+// Channels are in the lanes. Most voxels hold one or two points, so the loops run over hits and restart at
+// each voxel without a branch, which would be mispredicted.
 #include <algorithm>
 #include <limits>
 #include <span>
+#include <vector>
 
 #include "core/error.h"
 #include "cpu/lanes.h"
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
-#include "cpu/tiles.h"
 #include "ops/voxel_pool/kernels.h"
 
 namespace regionops {
@@ -18,7 +18,7 @@ constexpr int64_t kChunkBytes = 32 << 10;  // Of the output: zeroed, then filled
 
 void check_lists(const VoxelPooling& job) {
   require(job.offsets == nullptr || (job.offsets[0] == 0 && job.offsets[job.voxels] == job.hits),
-                             "offsets must run from 0 to the length of points");
+          "offsets must run from 0 to the length of points");
   parallel_blocks(job.voxels, 4 * (job.voxels + job.hits), [&, job](Range voxels) {
     int64_t previous = voxels.begin > 0 && job.is_sound(voxels.begin - 1) ? job.row_of(voxels.begin - 1) : -1;
     for (int64_t m = voxels.begin; m < voxels.end; ++m) {
@@ -28,12 +28,13 @@ void check_lists(const VoxelPooling& job) {
       previous = job.row_of(m);
     }
     const int64_t least = job.offsets != nullptr ? 0 : -1;
-    const int64_t *begin = job.points + job.hits_of(voxels.begin).begin;
-    const int64_t *end = job.points + job.hits_of(voxels.end - 1).end;
+    const int64_t* begin = job.points + job.hits_of(voxels.begin).begin;
+    const int64_t* end = job.points + job.hits_of(voxels.end - 1).end;
     int64_t low = 0, high = -1;
-    for (const int64_t* point = begin; point < end; ++point) low = lesser(low, *point), high = greater(high, *point);
-    require(low >= least && high < job.point_count, "the voxels hold point ",
-                               low < least ? low : high, ", but there are features for ", job.point_count);
+    for (const int64_t* point = begin; point < end; ++point)
+      low = lesser(low, *point), high = greater(high, *point);
+    require(low >= least && high < job.point_count, "the voxels hold point ", low < least ? low : high,
+            ", but there are features for ", job.point_count);
   });
 }
 
@@ -52,7 +53,8 @@ class HitList {
     for (int64_t m = voxels.begin; m < voxels.end; ++m) {
       const Range hits = job.hits_of(m);
       const int64_t row = job.row_of(m), count = hits.size();
-      const auto put = [&](int64_t i) INLINE_LAMBDA { end[i] = {hits.begin + i, row, count, i == 0, i == count - 1}; };
+      const auto put = [&](int64_t i)
+                           INLINE_LAMBDA { end[i] = {hits.begin + i, row, count, i == 0, i == count - 1}; };
       unrolled<kAlways>(put);
       for (int64_t i = kAlways; i < count; ++i) put(i);
       end += count;
@@ -84,7 +86,8 @@ INLINE void pool_hits(const VoxelPooling job, std::span<const HitList::Entry> en
   const int64_t channels = job.channels;
   Values<Group> running;
   for (const HitList::Entry& entry : entries) {
-    prefetch_row(job.features.as<const S>(), job.points[lesser(entry.hit + kHitsAhead, job.hits - 1)], channels, group.first);
+    prefetch_row(job.features.as<const S>(), job.points[lesser(entry.hit + kHitsAhead, job.hits - 1)],
+                 channels, group.first);
     const S* features = job.features.as<const S>() + job.points[entry.hit] * channels;
     S* pooled = job.pooled.as<S>() + entry.row * channels;
     const auto restart = all_lanes_if<T>(entry.first);
@@ -95,7 +98,8 @@ INLINE void pool_hits(const VoxelPooling job, std::span<const HitList::Entry> en
         const auto better = native(value) > native(best);
         running[u] = choose(better, value, best);
         group.put(pooled, u, choose(native(running[u]) > native(lowest), running[u], zero));
-        if (job.winners != nullptr) group.put(job.winners + entry.hit * channels, u, choose(better, Vec<T>(label<T>(1)), zero));
+        if (job.winners != nullptr)
+          group.put(job.winners + entry.hit * channels, u, choose(better, Vec<T>(label<T>(1)), zero));
       } else if constexpr (How == Reduction::select) {
         const auto won = native_labels(group.get(job.winners + entry.hit * channels, u)) != 0;
         running[u] = choose(restart, zero, running[u]) + choose(won, value, zero);
@@ -135,22 +139,66 @@ void pool(const VoxelPooling job, Range rows) {
   for (int64_t first = rows.begin; first < rows.end; first += chunk) {
     const int64_t end = lesser(first + chunk, rows.end);
     const Range voxels{next, voxel_from(job, {next, lesser(next + chunk, job.voxels)}, end)};
-    std::memset(static_cast<void*>(job.pooled.as<S>() + first * job.channels), 0, (end - first) * job.channels * sizeof(S));
+    std::memset(static_cast<void*>(job.pooled.as<S>() + first * job.channels), 0,
+                (end - first) * job.channels * sizeof(S));
     const auto entries = list.expand(job, voxels);
-    partition<T, 4>(job.channels, [&](auto group) INLINE_LAMBDA { pool_hits<How, S, T>(job, entries, group); });
+    partition<T, 4>(job.channels,
+                    [&](auto group) INLINE_LAMBDA { pool_hits<How, S, T>(job, entries, group); });
     next = voxels.end;
   }
 }
+
+// Zeroed sums for the points `owned`. Half types get float32 rows, but only for the points that are in a
+// voxel.
+template <class S, class T = Acc<S>>
+class PointSums {
+ public:
+  PointSums(const VoxelPooling& job, Range owned)
+      : owned_(owned), channels_(job.channels), target_(job.features.as<S>() + owned.begin * channels_) {
+    std::memset(static_cast<void*>(target_), 0, owned.size() * channels_ * sizeof(S));
+    if constexpr (kWidened) {
+      rows_.resize(owned.size());
+      for (const int64_t point : std::span(job.points, job.hits)) {
+        if (!owned.holds(point) || rows_[point - owned.begin] != 0) continue;
+        used_.push_back(point - owned.begin);
+        rows_[point - owned.begin] = std::ssize(used_);
+      }
+      wide_.resize(used_.size() * channels_);
+    }
+  }
+
+  INLINE T* of(int64_t point) {
+    if constexpr (kWidened) {
+      return &wide_[(rows_[point - owned_.begin] - 1) * channels_];
+    } else {
+      return target_ + (point - owned_.begin) * channels_;
+    }
+  }
+
+  void finish() {
+    for (const int64_t point : used_) {
+      const T* sums = of(owned_.begin + point);
+      partition<T>(channels_, [&](auto group) INLINE_LAMBDA {
+        group.put(target_ + point * channels_, 0, group.get(sums, 0));
+      });
+    }
+  }
+
+ private:
+  static constexpr bool kWidened = !std::is_same_v<S, T>;
+  Range owned_;
+  int64_t channels_;
+  S* target_;
+  std::vector<int64_t> rows_, used_;  // Rows count from 1.
+  std::vector<T> wide_;
+};
 
 // Adds, in the order of the hits, the gradients of the points `owned`.
 template <class S, class T = Acc<S>>
 void gather_gradients(const VoxelPooling job, Range owned) {
   constexpr int64_t kVoxelsAtOnce = 2048;
-  const int64_t channels = job.channels, size = owned.size() * channels;
-  const Buffer target = job.features + owned.begin * channels;
-  Scratch<T> wide;
-  T* sums = std::is_same_v<S, T> ? target.as<T>() : wide.get(size);
-  std::memset(sums, 0, size * sizeof(T));
+  const int64_t channels = job.channels;
+  PointSums<S> sums(job, owned);
   HitList list;
   Scratch<const HitList::Entry*> own_memory;
   for (int64_t index = 0; index * kVoxelsAtOnce < job.voxels; ++index) {
@@ -164,13 +212,14 @@ void gather_gradients(const VoxelPooling job, Range owned) {
     for (int64_t i = 0; i < count; ++i) {
       const HitList::Entry &entry = *own[i], &later = *own[lesser(i + kHitsAhead, count - 1)];
       prefetch_row(job.pooled.as<const S>(), later.row, channels);
-      prefetch_row(sums, job.points[later.hit] - owned.begin, channels);
+      __builtin_prefetch(sums.of(job.points[later.hit]));
       const S* grads = job.pooled.as<const S>() + entry.row * channels;
-      T* sum = sums + (job.points[entry.hit] - owned.begin) * channels;
+      T* sum = sums.of(job.points[entry.hit]);
       partition<T>(channels, [&](auto group) INLINE_LAMBDA {
         Vec<T> grad = group.get(grads, 0);
         if (job.reduction == Reduction::select) {
-          grad = choose(native_labels(group.get(job.winners + entry.hit * channels, 0)) != 0, grad, Vec<T>(0));
+          grad =
+              choose(native_labels(group.get(job.winners + entry.hit * channels, 0)) != 0, grad, Vec<T>(0));
         } else if (job.offsets != nullptr) {
           grad = grad / Vec<T>(T(entry.count));
         }
@@ -178,7 +227,7 @@ void gather_gradients(const VoxelPooling job, Range owned) {
       });
     }
   }
-  if constexpr (!std::is_same_v<S, T>) copy_matrix<T>(tile_of(sums, size), {target, size}, 1, size);
+  sums.finish();
 }
 
 }  // namespace
@@ -189,7 +238,8 @@ void VoxelPoolForward::run<kBackend>() const {
   dispatch_floating(features.dtype, [&]<class S>() {
     parallel_blocks(rows, rows * channels + hits * (channels + 16), [&](Range block) {
       if (reduction == Reduction::mean) return pool<Reduction::mean, S>(*this, block);
-      reduction == Reduction::max ? pool<Reduction::max, S>(*this, block) : pool<Reduction::select, S>(*this, block);
+      reduction == Reduction::max ? pool<Reduction::max, S>(*this, block)
+                                  : pool<Reduction::select, S>(*this, block);
     });
   });
 }
@@ -197,7 +247,8 @@ void VoxelPoolForward::run<kBackend>() const {
 template <>
 void VoxelPoolBackward::run<kBackend>() const {
   check_lists(*this);
-  const int64_t threads = threads_for((point_count + 2 * hits) * channels), size = ceil_div(point_count, threads);
+  const int64_t threads = threads_for((point_count + 2 * hits) * channels),
+                size = ceil_div(point_count, threads);
   dispatch_floating(features.dtype, [&]<class S>() {
     parallel_workers(size > 0 ? ceil_div(point_count, size) : 0, threads, [&](TaskQueue& queue) {
       for (int64_t task = 0; queue.pop(task);) gather_gradients<S>(*this, block_of(point_count, size, task));

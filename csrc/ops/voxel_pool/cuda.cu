@@ -39,7 +39,8 @@ struct PoolVoxels {
       bool counts[kWidth];
       fill(counts, true);
       if (job.reduction == Reduction::select) {
-        channels.read(job.winners + hit * job.channels + channel, [&](int r, uint8_t won) { counts[r] = won != 0; });
+        channels.read(job.winners + hit * job.channels + channel,
+                      [&](int r, uint8_t won) { counts[r] = won != 0; });
       }
       channels.read(job.features.as<const S>() + point * job.channels + channel, [&](int r, S stored) {
         const T value = static_cast<T>(stored);
@@ -70,10 +71,11 @@ struct ListHits {
 
   DEVICE void operator()(int64_t hit) const {
     const int64_t point = job.points[hit];
-    const int64_t m = job.offsets == nullptr
-                          ? hit
-                          : partition_point({0, job.voxels}, [&](int64_t at) { return job.offsets[at + 1] <= hit; });
-    const bool sound = m < job.voxels && job.is_sound(m) && job.hits_of(m).holds(hit) && Range{0, job.point_count}.holds(point);
+    const int64_t m = job.offsets == nullptr ? hit : partition_point({0, job.voxels}, [&](int64_t at) {
+      return job.offsets[at + 1] <= hit;
+    });
+    const bool sound = m < job.voxels && job.is_sound(m) && job.hits_of(m).holds(hit) &&
+                       Range{0, job.point_count}.holds(point);
     pairs.keys[hit] = sound ? point : job.point_count;
     pairs.values[hit] = hit;
     voxels[hit] = m;
@@ -103,7 +105,8 @@ struct GatherHits {
       bool counts[kWidth];
       fill(counts, true);
       if (job.reduction == Reduction::select) {
-        channels.read(job.winners + hit * job.channels + channel, [&](int r, uint8_t won) { counts[r] = won != 0; });
+        channels.read(job.winners + hit * job.channels + channel,
+                      [&](int r, uint8_t won) { counts[r] = won != 0; });
       }
       channels.read(job.pooled.as<const S>() + job.row_of(m) * job.channels + channel, [&](int r, S grad) {
         if (counts[r]) sums[r] += static_cast<T>(grad) / count;
@@ -119,7 +122,9 @@ template <>
 void VoxelPoolForward::run<Backend::cuda>() const {
   if (dense) fill_bytes(pooled.data, 0, rows * channels * size_of(pooled.dtype));
   const Divisor groups(ceil_div(channels, kWidth));
-  dispatch_floating(features.dtype, [&]<class S>() { for_each_index(voxels * groups.value(), PoolVoxels<S>{*this, groups}); });
+  dispatch_floating(features.dtype, [&]<class S>() {
+    for_each_index(voxels * groups.value(), PoolVoxels<S>{*this, groups});
+  });
 }
 
 template <>
@@ -130,7 +135,8 @@ void VoxelPoolBackward::run<Backend::cuda>() const {
   const PairBuffer by_point = pairs.sorted(point_count);
   const Divisor groups(ceil_div(channels, kWidth));
   dispatch_floating(features.dtype, [&]<class S>() {
-    for_each_index(point_count * groups.value(), GatherHits<S>{*this, groups, by_point.get(), voxel_of_hit.get()});
+    for_each_index(point_count * groups.value(),
+                   GatherHits<S>{*this, groups, by_point.get(), voxel_of_hit.get()});
   });
 }
 

@@ -13,19 +13,21 @@ struct VoxelPooling {
   Buffer pooled;    // [rows, channels]
   int64_t point_count, rows, channels;
 
-  // Voxel m holds points[offsets[m]] up to points[offsets[m + 1]]. Without offsets it holds points[m], or nothing
-  // where that is -1.
+  // Voxel m holds points[offsets[m]] up to points[offsets[m + 1]]. Without offsets it holds points[m], or
+  // nothing where that is -1.
   const int64_t *offsets, *points;
   int64_t voxels, hits;
 
-  // If `pooled` is a dense [boxes, x, y, z, channels], `coords` is [voxels, 4] in rising order. If not, voxel m is row m.
+  // If `pooled` is a dense [boxes, x, y, z, channels], `coords` is [voxels, 4] in rising order. If not, voxel
+  // m is row m.
   bool dense;
   const int32_t* coords;
   int64_t boxes;
   VoxelGrid grid;
 
   Reduction reduction;
-  uint8_t* winners;  // [hits, channels]: 1 where a point holds its voxel's maximum. May be null for a maximum.
+  uint8_t*
+      winners;  // [hits, channels]: 1 where a point holds its voxel's maximum. May be null for a maximum.
 
   HOST_DEVICE Range hits_of(int64_t m) const {
     return offsets != nullptr ? Range{offsets[m], offsets[m + 1]} : Range{m, points[m] == -1 ? m : m + 1};

@@ -7,7 +7,8 @@ namespace {
 
 using MaybeTensor = std::optional<Tensor>;
 
-// The checked lists of a call. With `coords` the pooled tensor is dense, and `dense_size` is its [R, X, Y, Z].
+// The checked lists of a call. With `coords` the pooled tensor is dense, and `dense_size` is its [R, X, Y,
+// Z].
 class Lists {
  public:
   Lists(const Tensor& peer, const MaybeTensor& offsets, const Tensor& points, const MaybeTensor& coords,
@@ -27,7 +28,8 @@ class Lists {
     }
     require(dense_size.size() == 4 && *std::min_element(dense_size.begin(), dense_size.end()) >= 0,
             "dense_size must be [R, X, Y, Z], but got ", ListOf{dense_size});
-    job_.coords = hold<int32_t>("coords", *coords, DType::int32, {job_.voxels, 4}, "[M, 4], a row for each voxel");
+    job_.coords =
+        hold<int32_t>("coords", *coords, DType::int32, {job_.voxels, 4}, "[M, 4], a row for each voxel");
     job_.dense = true;
     job_.boxes = dense_size[0];
     job_.grid = {dense_size[1], dense_size[2], dense_size[3]};
@@ -88,13 +90,13 @@ Tensor forward(const Tensor& features, Lists& lists, Reduction reduction, Buffer
   const int64_t channels = features.size(1);
   Tensor pooled = allocate(features, lists.pooled_sizes(channels), dtype_of(features));
   const Tensor source = dense(features);
-  lists.run<VoxelPoolForward>(buffer_of(source), features.size(0), writable_buffer_of(pooled), channels, reduction,
-                              winners);
+  lists.run<VoxelPoolForward>(buffer_of(source), features.size(0), writable_buffer_of(pooled), channels,
+                              reduction, winners);
   return pooled;
 }
 
-Tensor voxel_pool(const Tensor& features, const MaybeTensor& offsets, const Tensor& points, const MaybeTensor& coords,
-                  const IntList& dense_size, const MaybeTensor& winners) {
+Tensor voxel_pool(const Tensor& features, const MaybeTensor& offsets, const Tensor& points,
+                  const MaybeTensor& coords, const IntList& dense_size, const MaybeTensor& winners) {
   const int64_t channels = check_features(features);
   Lists lists(features, offsets, points, coords, dense_size);
   return forward(features, lists, winners ? Reduction::select : Reduction::mean,

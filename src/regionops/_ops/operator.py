@@ -32,6 +32,11 @@ def is_tracked(features: Tensor | Sequence[Tensor]) -> bool:
     return forward_ad._current_level >= 0 or _in_transform()
 
 
+@torch.compiler.assume_constant_result
+def _exporting_to_onnx() -> bool:
+    return torch.onnx.is_in_onnx_export()
+
+
 def with_defaults(op: Any, rule: Rule) -> Rule:
     """The dispatcher drops trailing arguments that equal their defaults."""
     defaults = [argument.default_value for argument in op._schema.arguments if not argument.kwarg_only]
@@ -56,7 +61,7 @@ class Operator:
         # A Function with `jvp` breaks torch.compile, and one that only the dispatcher reaches breaks torch.func.
         if not _is_compiling():
             return self.eager(*args)
-        return self.as_onnx(*args) if torch.onnx.is_in_onnx_export() else self.op(*args)
+        return self.as_onnx(*args) if _exporting_to_onnx() else self.op(*args)
 
     def _no_onnx_form(self, *args: Any) -> None:
         raise NotImplementedError(f"regionops' {self.name} has no standard ONNX form")

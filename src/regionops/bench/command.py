@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..info import describe
-from . import report
+from . import report, sweep
 from .cases import CASES, Case
 from .measure import Result, measure
 from .timing import keep_freed_memory
@@ -36,13 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("cases", nargs="*", help="names of cases, or their beginnings (default: all)")
     parser.add_argument("--shape", type=_shape, help="of the features, as 1x64x80x80, or points x channels")
     parser.add_argument("--set", type=_option, action="append", default=[], metavar="NAME=VALUE", help="such as boxes=100")
+    parser.add_argument("--sweep", type=int, nargs="?", const=300, metavar="COUNT", help="random cases, worst ones listed")
+    parser.add_argument("--models", action="store_true", help="whole torchvision models, with and without enable()")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float16", "bfloat16", "float32", "float64"])
     parser.add_argument("--channels-last", action="store_true")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--allocator", default="warm", choices=["warm", "stock"], help="warm keeps freed memory mapped")
     parser.add_argument("--peers", default="all", choices=["all", "stock", "none"])
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each contender in each phase")
+    parser.add_argument("--seconds", type=float, help="for each contender in each phase")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", action="store_true")
 
@@ -66,7 +68,7 @@ def run_case(case: Case, setting: Setting, options: argparse.Namespace) -> Itera
     torch.manual_seed(options.seed)
     workload = case.make(setting, **case.options)
     peers = [peer for peer in workload.peers if options.peers == "all" or (options.peers == "stock" and peer.stock)]
-    for result in measure(case.name, workload, options.seconds, peers):
+    for result in measure(case.name, workload, options.seconds or 0.5, peers):
         if setting == Setting() and options.peers == "all":
             result.target = {"inference": case.targets[0], "backward": case.targets[1]}.get(result.phase)
         yield result
@@ -76,6 +78,12 @@ def main(options: argparse.Namespace) -> int:
     torch.set_num_threads(options.threads)
     if options.allocator == "warm":
         keep_freed_memory()
+    if options.models:
+        from . import models  # Needs torchvision.
+
+        return models.main(options)
+    if options.sweep:
+        return sweep.main(options)
     setting = Setting(options.device, getattr(torch, options.dtype), options.channels_last)
     cases = chosen_cases(options)
     results: list[Result] = []

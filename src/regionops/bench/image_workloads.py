@@ -57,7 +57,8 @@ def roi_align(
         sizes = {"output_height": bins, "output_width": bins, "sampling_ratio": ratio, "spatial_scale": 1 / stride}
         peers += onnx_peers("RoiAlign", x, [rois[:, 1:].contiguous(), rois[:, 0].long()], **sizes)
     return Workload(
-        [x], lambda x: regionops.roi_align(x, rois, *args, True, mode=mode), peers, mode == "max", sparse_features=True
+        [x], lambda x: regionops.roi_align(x, rois, *args, True, mode=mode), peers, mode == "max", sparse_features=True,
+        module=partial(regionops.nn.RoIAlign(*args, True, mode=mode), rois=rois), stood_in_for=mode == "avg"
     )
 
 
@@ -98,7 +99,7 @@ def multiscale_roi_align(
         ).to(setting.dtype)
 
     peers = [Peer("torchvision", partial(pooler, "torchvision.ops", widen=True), stock=True)]
-    return Workload(features, pooler("regionops.nn"), peers, sparse_features=True)
+    return Workload(features, pooler("regionops.nn"), peers, sparse_features=True, stood_in_for=True)
 
 
 def border_align(
@@ -112,7 +113,8 @@ def border_align(
     boxes = torch.minimum(torch.cat([centre - half, centre + half], 2).clamp(min=0), limit).to(setting.device)
     wide = torch.promote_types(setting.dtype, torch.float32)
     baseline = stock("baseline", lambda x: baselines.border_align(x.to(wide), boxes, pool_size).to(x.dtype))
-    return Workload([setting.noise(shape)], lambda x: regionops.border_align(x, boxes, pool_size), [baseline], True)
+    return Workload([setting.noise(shape)], lambda x: regionops.border_align(x, boxes, pool_size), [baseline], True,
+ module=partial(regionops.nn.BorderAlign(pool_size), boxes=boxes))
 
 
 def bicubic(
@@ -135,7 +137,8 @@ def bicubic(
     filter_options = {"cubic_coeff_a": -0.5, "antialias": 1, "exclude_outside": 1} if antialias else {}
     peers = [stock("ATen", aten), Peer("matmul", matmul), compiled(aten)]
     peers += onnx_peers("Resize", x, [None, None, torch.tensor([*shape[:2], *size])], mode="cubic", **filter_options)
-    return Workload([x], lambda x: regionops.upsample_bicubic2d(x, size, antialias=antialias), peers)
+    return Workload([x], lambda x: regionops.upsample_bicubic2d(x, size, antialias=antialias), peers,
+ module=regionops.nn.UpsampleBicubic2d(size, antialias=antialias), stood_in_for=True)
 
 
 def max_pool(
@@ -151,4 +154,5 @@ def max_pool(
         peers.append(Peer("oneDNN", lambda: aten, prepare=Tensor.to_mkldnn))
     window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [padding] * 4, "dilations": [dilation] * 2}
     peers += onnx_peers("MaxPool", x, [], **window)
-    return Workload([x], lambda x: regionops.max_pool2d(x, kernel, stride, padding, dilation), peers, True)
+    return Workload([x], lambda x: regionops.max_pool2d(x, kernel, stride, padding, dilation), peers, True,
+ module=regionops.nn.MaxPool2d(kernel, stride, padding, dilation), stood_in_for=True)

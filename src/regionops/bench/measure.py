@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .timing import Call, medians
+from .timing import Call, Context, medians
 from .workload import Function, Peer, Workload
 
 
@@ -86,14 +87,15 @@ def _floor_bytes(workload: Workload, output: Tensor, phase: str) -> tuple[float,
     return features + workload.geometry_bytes, output.nbytes + winners * used
 
 
-def measure(name: str, workload: Workload, budget: float, peers: list[Peer]) -> Iterator[Result]:
+def measure(name: str, workload: Workload, budget: float, peers: list[Peer], ours_within: Context = nullcontext) -> Iterator[Result]:
     output = workload.ours(*workload.features)
     device, grad = output.device.type, torch.randn_like(output) if workload.features else output
     functions: dict[str, Function] = {}
     phases = ["inference"] + ["training"] * workload.records_winners + ["backward"] * bool(workload.features)
     for phase in phases:
-        calls = {"ours": _calls(workload.ours, workload.features, phase, grad, lambda x: x)}
-        expected: Any = calls["ours"]()
+        with ours_within():
+            calls = {"ours": _calls(workload.ours, workload.features, phase, grad, lambda x: x)}
+            expected: Any = calls["ours"]()
         expected, left_out = [_plain(x) for x in expected], {}
         for peer in peers:
             if phase != "inference" and not peer.differentiable:
@@ -113,6 +115,6 @@ def measure(name: str, workload: Workload, budget: float, peers: list[Peer]) -> 
             else:
                 left_out[peer.name] = "gives other results"
         del expected
-        times = medians(calls | {"floor": _floor(*_floor_bytes(workload, output, phase), device)}, device, budget)
+        times = medians(calls | {"floor": _floor(*_floor_bytes(workload, output, phase), device)}, device, budget, ours_within)
         stock = next((peer.name for peer in peers if peer.stock), None)
         yield Result(name, phase, times.pop("ours"), times.pop("floor"), times, stock, left_out=left_out)

@@ -4,10 +4,12 @@ import ctypes
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 Call = Callable[[], object]
+Context = Callable[[], AbstractContextManager[None]]
 ROUNDS = 5
 
 
@@ -15,7 +17,7 @@ def keep_freed_memory() -> None:
     """Stops glibc from mapping large blocks afresh on every call, for the rest of this process."""
     trim_threshold, mmap_max = -1, -4
     libc = ctypes.CDLL(None)
-    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(trim_threshold, -1)
     libc.mallopt(mmap_max, 0)
 
 
@@ -33,16 +35,21 @@ def _seconds(call: Call, device: str) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def medians(calls: Mapping[str, Call], device: str, budget: float) -> dict[str, float]:
+def _turn(call: Call, device: str, budget: float) -> list[float]:
+    end = time.perf_counter() + budget / ROUNDS
+    times = [_seconds(call, device)]
+    while time.perf_counter() < end or (len(times) < 3 and times[0] < budget):
+        times.append(_seconds(call, device))
+    return times[1:] or times  # The first call finds the caches as another contender left them.
+
+
+def medians(calls: Mapping[str, Call], device: str, budget: float, ours_within: Context = nullcontext) -> dict[str, float]:
     """Milliseconds. Contenders take turns, for about `budget` seconds each in all."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(ROUNDS):
         for name, call in calls.items():
             if turn >= ROUNDS // 2 + 1 and min(times[name]) > budget:
                 continue
-            end = time.perf_counter() + budget / ROUNDS
-            mine = [_seconds(call, device)]
-            while time.perf_counter() < end or (len(mine) < 3 and mine[0] < budget):
-                mine.append(_seconds(call, device))
-            times[name] += mine[1:] or mine  # The first call of a turn finds the caches as another left them.
+            with ours_within() if name == "ours" else nullcontext():
+                times[name] += _turn(call, device, budget)
     return {name: statistics.median(values) * 1e3 for name, values in times.items()}

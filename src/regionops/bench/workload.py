@@ -43,6 +43,8 @@ class Workload:
     sparse_features: bool = False  # The floor counts only the features that are read.
     sparse_output: bool = False  # The backward's floor counts only the gradients of outputs that are not zero.
     geometry_bytes: int = 0
+    module: Function | None = None  # `ours` through regionops.nn.
+    stood_in_for: bool = False  # Whether regionops.enable() replaces the stock peer.
 
 
 def stock(name: str, function: Function) -> Peer:

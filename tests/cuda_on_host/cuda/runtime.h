@@ -1,7 +1,7 @@
 // Stands in for csrc/cuda/runtime.h, so that the CUDA sources run on the host.
 //
-// It shows what the kernels compute and, under the sanitizers, stray accesses and races within a block. It shows
-// nothing of races between blocks, launch limits, streams or speed.
+// It shows what the kernels compute and, under the sanitizers, stray accesses and races within a block. It
+// shows nothing of races between blocks, launch limits, streams or speed.
 #pragma once
 
 #include <atomic>

@@ -1,0 +1,163 @@
+// The mean over upright boxes, one number at a time. With few channels and few samples a box reads so little
+// that planning it for the vector passes would cost more than pooling it.
+#include <limits>
+
+#include "cpu/parallel.h"
+#include "ops/roi_align/cpu_boxes.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+namespace {
+
+constexpr int kMostRatio = 4;
+
+// The taps of the bins along one axis, with indices as offsets in the map.
+template <class T>
+class BinTaps {
+ public:
+  struct Bin {
+    int count;
+    std::array<int64_t, 2 * kMostRatio + 1> offsets;
+    std::array<T, 2 * kMostRatio + 1> weights;
+  };
+
+  explicit BinTaps(int bins) : bins_(bins) {}
+
+  // Keeps the taps on the pixels `kept`, counted from the first of those. Returns whether there are any.
+  template <class G>
+  INLINE bool fill(const BinAxis<G>& axis, int size, Range kept, int64_t stride) {
+    bool any = false;
+    for (int p = 0; Bin & bin : bins_) {
+      int count = 0;
+      for_each_bin_tap(axis, p++, size, [&](int pixel, G weight) INLINE_LAMBDA {
+        bin.offsets[count] = (pixel - kept.begin) * stride;
+        bin.weights[count] = T(weight);
+        count += kept.holds(pixel) ? 1 : 0;
+      });
+      bin.count = count;
+      any |= count > 0;
+    }
+    return any;
+  }
+
+  const std::vector<Bin>& bins() const { return bins_; }
+
+ private:
+  std::vector<Bin> bins_;
+};
+
+// Calls `body(offset in the pooled tensor, taps)`, where `taps(visit)` calls `visit(offset in the map,
+// weight)`.
+template <class T, class Body>
+INLINE void for_each_output(const Image& pooled, int64_t k, const BinTaps<T>& y, const BinTaps<T>& x,
+                            int64_t channel_stride, Body&& body) {
+  for (int64_t c = 0; c < pooled.channels; ++c) {
+    int64_t at = pooled.offset(k, c, 0);
+    for (const auto& down : y.bins()) {
+      for (const auto& across : x.bins()) {
+        body(at, [&](auto&& visit) INLINE_LAMBDA {
+          for (int i = 0; i < down.count; ++i) {
+            for (int j = 0; j < across.count; ++j) {
+              visit(c * channel_stride + down.offsets[i] + across.offsets[j],
+                    down.weights[i] * across.weights[j]);
+            }
+          }
+        });
+        at += pooled.pixel_stride();
+      }
+    }
+  }
+}
+
+int64_t work_of(const RoiPooling& job) {
+  return job.pooled.numel() * 4 * job.sampling.sampling_ratio * job.sampling.sampling_ratio +
+         128 * job.pooled.batch;
+}
+
+template <class S, class G, class T = Acc<S>>
+void forward(const RoiPooling& job) {
+  parallel_blocks(job.pooled.batch, work_of(job), [&](Range boxes) {
+    BinTaps<T> y(job.sampling.bins_y), x(job.sampling.bins_x);
+    for (int64_t k = boxes.begin; k < boxes.end; ++k) {
+      const PlacedRoi<G> box(job, k);
+      const Image& map = job.maps[box.level];
+      y.fill(box.roi.y, box.height, {0, box.height}, map.width * map.pixel_stride());
+      x.fill(box.roi.x, box.width, {0, box.width}, map.pixel_stride());
+      const S* source = map.as<const S>() + map.offset(box.image, 0, 0);
+      for_each_output(job.pooled, k, y, x, map.channel_stride(), [&](int64_t at, auto&& taps) INLINE_LAMBDA {
+        T sum = box.roi.finite ? 0 : std::numeric_limits<T>::quiet_NaN();
+        taps([&](int64_t offset, T weight)
+                 INLINE_LAMBDA { sum = multiply_add(weight, static_cast<T>(source[offset]), sum); });
+        job.pooled.as<S>()[at] = static_cast<S>(sum);
+      });
+    }
+  });
+}
+
+// Overwrites some rows of one image with the gradients of `boxes`, added in their order.
+template <class S, class G, class T = Acc<S>>
+void backward_strip(const RoiPooling& job, const Image& map, int64_t image, Range rows,
+                    std::span<const int64_t> boxes, Scratch<T>& scratch) {
+  const Patch patch{image, {0, map.channels}, {rows.begin * map.width, rows.end * map.width}};
+  const int64_t planes = map.channels / map.depth(), length = patch.pixels.size() * map.depth();
+  const Matrix target{matrix_of(map, patch), map.pixels()};
+  const Matrix sums = std::is_same_v<S, T> ? target : tile_of(scratch.get(planes * length), length);
+  for (int64_t plane = 0; plane < planes; ++plane) std::memset(sums.row(plane).data, 0, length * sizeof(T));
+  BinTaps<T> y(job.sampling.bins_y), x(job.sampling.bins_x);
+  for (const int64_t k : boxes) {
+    const PlacedRoi<G> box(job, k);
+    if (!y.fill(box.roi.y, box.height, rows, map.width * map.pixel_stride())) continue;
+    x.fill(box.roi.x, box.width, {0, box.width}, map.pixel_stride());
+    for_each_output(job.pooled, k, y, x, map.channels_last ? 1 : sums.pitch,
+                    [&](int64_t at, auto&& taps) INLINE_LAMBDA {
+                      const T grad = static_cast<T>(job.pooled.as<const S>()[at]);
+                      taps([&](int64_t offset, T weight) INLINE_LAMBDA {
+                        sums.as<T>()[offset] = multiply_add(weight, grad, sums.as<T>()[offset]);
+                      });
+                    });
+  }
+  if constexpr (!std::is_same_v<S, T>) copy_matrix<T>(sums, target, planes, length);
+}
+
+template <class S, class G>
+void backward(const RoiPooling& job) {
+  constexpr int64_t kStripNumbers = 1 << 18;
+  const int64_t batch = job.maps[0].batch, maps = std::ssize(job.maps) * batch;
+  std::vector<std::vector<int64_t>> boxes(maps);
+  for (int64_t k = 0; k < job.pooled.batch; ++k) {
+    boxes[(job.levels != nullptr ? job.levels[k] : 0) * batch + roi_image(*PlacedRoi<G>::row(job, k), batch)]
+        .push_back(k);
+  }
+  if (maps == 0) return;
+  // Every strip looks at every box of its map, so there are no more strips than the threads and the cache
+  // call for.
+  const Image& finest = job.maps[0];
+  const int64_t threads = threads_for(work_of(job) + finest.numel() / 4);
+  const int64_t affordable = finest.numel() / (64 * (job.pooled.batch * job.pooled.height + 1));
+  const int64_t strips =
+      greater(ceil_div(threads, maps), lesser(affordable, finest.numel() / batch / kStripNumbers));
+  parallel_workers(maps * strips, threads, [&](TaskQueue& queue) {
+    Scratch<Acc<S>> scratch;
+    for (int64_t task = 0; queue.pop(task);) {
+      const int64_t number = task / strips;
+      const Image& map = job.maps[number / batch];
+      const Range rows = block_of(map.height, ceil_div(map.height, strips), task % strips);
+      if (!rows.empty()) backward_strip<S, G>(job, map, number % batch, rows, boxes[number], scratch);
+    }
+  });
+}
+
+}  // namespace
+
+bool reads_little(const RoiPooling& job) {
+  const int64_t ratio = job.sampling.sampling_ratio, channels = job.pooled.channels;
+  if (ratio == 0 || ratio > kMostRatio) return false;
+  return channels * ratio <= 12 || channels * job.pooled.pixels() * ratio * ratio <= 256;
+}
+
+void pool_directly(const RoiPooling& job, Direction direction) {
+  dispatch_storage_and_geometry(job.pooled.dtype, job.rois.dtype, [&]<class S, class G>() {
+    direction == Direction::forward ? forward<S, G>(job) : backward<S, G>(job);
+  });
+}
+
+}  // namespace regionops::inline CPU_CAPABILITY
