@@ -19,7 +19,9 @@ from regionops.bench.lidar_workloads import street_scene
 from regionops.bench.timing import medians
 from regionops.bench.workload import Function
 
-REGIONS = torch.tensor([[0, 150, 50, 300, 200], [0, 350, 10, 470, 290], [0, 270, 340, 510, 510], [0, 125, 335, 215, 435.0]])
+REGIONS = torch.tensor(
+    [[0, 150, 50, 300, 200], [0, 350, 10, 470, 290], [0, 270, 340, 510, 510], [0, 125, 335, 215, 435.0]]
+)
 
 
 def compare(name: str, x: Tensor, ours: Function, stock: Function) -> list[str]:
@@ -32,7 +34,11 @@ def compare(name: str, x: Tensor, ours: Function, stock: Function) -> list[str]:
 
     errors = [f"{(a - b).norm() / b.norm():.0e}" for a, b in zip(step(ours), step(stock), strict=True)]
     times = medians({"ours": lambda: step(ours), "stock": lambda: step(stock)}, "cpu", 0.3)
-    figures = report.figure(times["ours"]), report.figure(times["stock"]), report.figure(times["stock"] / times["ours"], "x")
+    figures = (
+        report.figure(times["ours"]),
+        report.figure(times["stock"]),
+        report.figure(times["stock"] / times["ours"], "x"),
+    )
     return [name, *errors, *figures]
 
 
@@ -41,15 +47,30 @@ def measure(photo: Tensor, cars: Tensor, points: Tensor) -> None:
     rois = random_rois(tuple(features.shape), 256, (32, 200), 4)
     boxes = random_rois(tuple(features.shape), 4096, (2, 16), 1)[None, :, 1:].clamp(max=127)
     rows = [
-        compare("roi_align", features, lambda x: regionops.roi_align(x, rois, 7, 0.25, 2), lambda x: torchvision.ops.roi_align(x, rois, 7, 0.25, 2)),
-        compare("border_align", features, lambda x: regionops.border_align(x, boxes, 10), lambda x: baselines.border_align(x, boxes, 10)),
+        compare(
+            "roi_align",
+            features,
+            lambda x: regionops.roi_align(x, rois, 7, 0.25, 2),
+            lambda x: torchvision.ops.roi_align(x, rois, 7, 0.25, 2),
+        ),
+        compare(
+            "border_align",
+            features,
+            lambda x: regionops.border_align(x, boxes, 10),
+            lambda x: baselines.border_align(x, boxes, 10),
+        ),
         compare(
             "roiaware_pool3d",
             torch.randn(len(points), 16),
             lambda x: regionops.roiaware_pool3d(cars, points, x, 14, 128),
             lambda x: baselines.roiaware_pool3d(cars, points, x, 14, 128, "max"),
         ),
-        compare("upsample_bicubic2d", photo, lambda x: regionops.upsample_bicubic2d(x, 900), lambda x: F.interpolate(x, 900, mode="bicubic")),
+        compare(
+            "upsample_bicubic2d",
+            photo,
+            lambda x: regionops.upsample_bicubic2d(x, 900),
+            lambda x: F.interpolate(x, 900, mode="bicubic"),
+        ),
         compare("max_pool2d", features, lambda x: regionops.max_pool2d(x, 3, 2, 1), lambda x: F.max_pool2d(x, 3, 2, 1)),
     ]
     print("Forward and backward, beside stock PyTorch. Differences are relative, by norm.\n")

@@ -19,9 +19,13 @@ class LidarHead(torch.nn.Module):
         super().__init__()
         self.score = torch.nn.Linear(16 + 4, 1)
 
-    def forward(self, rois: Tensor, roi_batch: Tensor, pts: Tensor, pts_batch: Tensor, features: Tensor, parts: Tensor) -> Tensor:
+    def forward(
+        self, rois: Tensor, roi_batch: Tensor, pts: Tensor, pts_batch: Tensor, features: Tensor, parts: Tensor
+    ) -> Tensor:
         voxels = regionops.roi_voxelize(rois, pts, GRID, roi_batch=roi_batch, pts_batch=pts_batch)
-        values = torch.cat([regionops.voxel_pool(voxels, features, "max"), regionops.voxel_pool(voxels, parts, "avg")], 1)
+        values = torch.cat(
+            [regionops.voxel_pool(voxels, features, "max"), regionops.voxel_pool(voxels, parts, "avg")], 1
+        )
         print(f"{len(values)} of {len(rois) * GRID**3} voxels are occupied")
         # A sparse convolution would take (values, voxels.coords) as they are.
         return values.new_zeros(len(rois)).index_add(0, voxels.coords[:, 0], self.score(values)[:, 0])
@@ -39,7 +43,9 @@ def propose(pts: Tensor, count: int = 24) -> Tensor:
     """In place of a first stage: a car-sized box on each of the fullest 4 m cells at the height of a car."""
     raised = pts[(pts[:, 2] > -1.3) & (pts[:, 2] < 0) & pts.isfinite().all(1)]
     cells, members, counts = (raised[:, :2] / 4).floor().unique(dim=0, return_inverse=True, return_counts=True)
-    centres = (torch.zeros_like(cells).index_add(0, members, raised[:, :2]) / counts[:, None])[counts.argsort()[-count:]]
+    centres = (torch.zeros_like(cells).index_add(0, members, raised[:, :2]) / counts[:, None])[
+        counts.argsort()[-count:]
+    ]
     return torch.cat([centres, torch.tensor([-1.7, 3.9, 1.6, 1.56, 0]).expand(len(centres), 5)], 1)
 
 
@@ -51,7 +57,9 @@ def draw_from_above(axes: Any, rois: Tensor, pts: Tensor, grid: int) -> None:
 
     coords = regionops.roi_voxelize(rois, pts, grid).coords
     axes.scatter(*pts[:, :2].T, s=1, color="silver", linewidths=0)
-    axes.scatter(*on_ground(rois[coords[:, 0]], (coords[:, 1:3] + 0.5) / grid - 0.5).T, s=40 / grid, c=coords[:, 3], linewidths=0)
+    axes.scatter(
+        *on_ground(rois[coords[:, 0]], (coords[:, 1:3] + 0.5) / grid - 0.5).T, s=40 / grid, c=coords[:, 3], linewidths=0
+    )
     for outline in on_ground(rois[:, None], torch.tensor([[-1, -1], [1, -1], [1, 1], [-1, 1], [-1, -1]]) / 2):
         axes.plot(*outline.T, color="orangered", linewidth=0.7)
     axes.set_aspect("equal")

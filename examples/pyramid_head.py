@@ -21,7 +21,9 @@ class Detector(nn.Module):
         for stage in self.stages:
             pyramid.append(stage(pyramid[-1].relu()))
         # One call for all levels. A level that no box uses gets a zero gradient, which distributed training needs.
-        pooled = regionops.multiscale_roi_align(pyramid, boxes, 7, SCALES, sampling_ratio=2, aligned=True, canonical_scale=96)
+        pooled = regionops.multiscale_roi_align(
+            pyramid, boxes, 7, SCALES, sampling_ratio=2, aligned=True, canonical_scale=96
+        )
         return self.classify(pooled.flatten(1))
 
 

@@ -43,3 +43,12 @@ if(REGIONOPS_FUZZ)
 endif()
 
 add_custom_target(test_programs DEPENDS cuda_on_host_address cuda_on_host_thread sanitized cpp_example)
+
+# Built elsewhere, and listed so that clang-tidy has their flags.
+add_library(test_sources OBJECT private_device/device.cpp fuzz/operators.cpp)
+target_link_libraries(test_sources PRIVATE common)
+if(REGIONOPS_CUDA)
+  target_sources(test_sources PRIVATE ${PROJECT_SOURCE_DIR}/csrc/cuda/device.cpp)
+  target_compile_definitions(test_sources PRIVATE USE_CUDA)
+  target_include_directories(test_sources SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+endif()

@@ -58,9 +58,8 @@ Destination::Destination(const char* name, const Tensor* out, Form form,
 
 void Destination::check_overlap() const {
   for (const Tensor* other : others_) {
-    require(other == nullptr ||
-                (other->get() != out_->get() && !certain_bytes(*out_).meets(certain_bytes(*other))),
-            name_, " must not share memory with another argument");
+    require(other == nullptr || !certain_bytes(*out_).meets(certain_bytes(*other)), name_,
+            " must not share memory with another argument");
   }
 }
 

@@ -5,8 +5,8 @@
 
 namespace regionops::inline CPU_CAPABILITY {
 
-// Up to this many accumulators leave registers to spare. On x86 a baseline vector takes two registers.
-inline constexpr int kMostVectors = kBackend == Backend::baseline ? 4 : 8;
+// Up to this many accumulators leave registers to spare on every instruction set.
+inline constexpr int kMostVectors = 8;
 
 // `Count` whole vectors in a row. The last starts at `last`, and may overlap the one before it.
 template <class T, int Count>
@@ -35,7 +35,11 @@ struct Part {
   static constexpr int kCount = 1;
   int64_t first, lanes;
 
-  INLINE Value live() const { return Value::arange(T(0), T(1)) < Value(T(lanes)); }
+  INLINE Value live() const {
+    std::array<T, kLanes<T>> set;
+    set.fill(label<T>(-1));
+    return load<T>(set.data(), lanes);
+  }
   template <class S>
   INLINE Value get(const S* from, int /*u*/) const {
     return load<T>(from + first, lanes);

@@ -19,21 +19,53 @@
 #define INLINE [[gnu::always_inline]] inline
 #define INLINE_LAMBDA __attribute__((always_inline))
 // Before a short loop over scalar geometry, which GCC would unroll before it could vectorise it.
+#ifdef __clang__
+#define KEEP_LOOP _Pragma("clang loop unroll(disable)")
+#else
 #define KEEP_LOOP _Pragma("GCC unroll 1") _Pragma("GCC ivdep")
+#endif
 
 namespace regionops::inline CPU_CAPABILITY {
 
 inline constexpr Backend kBackend = Backend::REGIONOPS_BACKEND;
 
-template <class T>
-using Vec = at::vec::Vectorized<T>;
-
-template <class T>
-inline constexpr int64_t kLanes = Vec<T>::size();
-
 // The compiler's own vectors. Their comparisons stay in mask registers, which at::vec's do not.
 template <class E, int64_t N>
 using Native [[gnu::vector_size(sizeof(E) * N)]] = E;
+
+#if defined(__x86_64__) && defined(CPU_CAPABILITY_DEFAULT)
+#define REGIONOPS_SSE2
+
+// Without AVX2, at::vec is an array that no x86 register holds, and up to 60 times slower. This is one SSE2
+// register.
+template <class T>
+struct Vec {
+  Native<T, 16 / sizeof(T)> lanes{};
+
+  static constexpr int size() { return 16 / sizeof(T); }
+  Vec() = default;
+  Vec(T value) {  // By its bits, which may be a label.
+    using Bits = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+    lanes = std::bit_cast<decltype(lanes)>(Native<Bits, size()>{} | std::bit_cast<Bits>(value));
+  }
+  static Vec loadu(const void* from) {
+    Vec v;
+    std::memcpy(&v.lanes, from, sizeof v.lanes);
+    return v;
+  }
+  void store(void* to) const { std::memcpy(to, &lanes, sizeof lanes); }
+  friend Vec operator+(Vec a, Vec b) { return std::bit_cast<Vec>(a.lanes + b.lanes); }
+  friend Vec operator*(Vec a, Vec b) { return std::bit_cast<Vec>(a.lanes * b.lanes); }
+  friend Vec operator/(Vec a, Vec b) { return std::bit_cast<Vec>(a.lanes / b.lanes); }
+  friend Vec fmadd(Vec a, Vec b, Vec c) { return a * b + c; }
+};
+#else
+template <class T>
+using Vec = at::vec::Vectorized<T>;
+#endif
+
+template <class T>
+inline constexpr int64_t kLanes = Vec<T>::size();
 
 // A label says which candidate won a lane. It travels as an integer's bits in a floating-point lane.
 template <class T>
@@ -76,7 +108,11 @@ INLINE Vec<T> load(const S* from) {
     return std::bit_cast<Vec<T>>(labels);
   } else {
     Vec<float> values;
+#ifdef REGIONOPS_SSE2
+    for (int lane = 0; lane < kLanes<T>; ++lane) values.lanes[lane] = from[lane];
+#else
     at::vec::load_to_float(from, values);
+#endif
     return values;
   }
 }
@@ -98,8 +134,12 @@ INLINE void store(D* to, Vec<T> v) {
     const auto narrow = __builtin_convertvector(native_labels(v), Native<D, kLanes<T>>);
     std::memcpy(to, &narrow, sizeof narrow);
   } else {
+#ifdef REGIONOPS_SSE2
+    for (int lane = 0; lane < kLanes<T>; ++lane) to[lane] = v.lanes[lane];
+#else
     const Vec<D> twice = at::vec::convert_from_float<D>(v, v);
     std::memcpy(static_cast<void*>(to), &twice, sizeof(D) * kLanes<T>);
+#endif
   }
 }
 
@@ -146,7 +186,7 @@ INLINE void store(D* to, Vec<T> v, int64_t count) {
 
 template <class T>
 INLINE Vec<T> multiply_add(Vec<T> a, Vec<T> b, Vec<T> c) {
-  return at::vec::fmadd(a, b, c);
+  return fmadd(a, b, c);
 }
 
 template <std::floating_point T>

@@ -40,7 +40,9 @@ def _compare(case: Case, setting: Setting) -> list[str]:
     expected = _run(case, Setting("cpu", setting.dtype, setting.channels_last))
     try:
         found, again = _run(case, setting), _run(case, setting)
-        errors = [float((a.double() - b.double()).norm() / b.double().norm()) for a, b in zip(found, expected, strict=True)]
+        errors = [
+            float((a.double() - b.double()).norm() / b.double().norm()) for a, b in zip(found, expected, strict=True)
+        ]
     except Exception as error:  # Whatever a device raises belongs in the table.
         return ["-", "-", "-", f"FAILED: {type(error).__name__}: {str(error).partition(chr(10))[0][:80]}"]
     limit = 1e-4 if setting.dtype == torch.float32 else 2e-2
@@ -59,7 +61,12 @@ def main(device: str) -> int:
         "float32, channels-last": Setting(device, channels_last=True),
         "float16": Setting(device, torch.float16),
     }
-    rows = [[case.name, name, *_compare(case, setting)] for case in CASES if case.name in _SMALL for name, setting in settings.items()]
+    rows = [
+        [case.name, name, *_compare(case, setting)]
+        for case in CASES
+        if case.name in _SMALL
+        for name, setting in settings.items()
+    ]
     print(", ".join(f"{name} {describe()[name]}" for name in ("regionops", "torch")) + f", device {device}")
     print("Errors are the norm of the difference from the CPU's result, over the norm of that result.\n")
     print(report.table(["case", "features", "output", "gradient", "same bits twice", "verdict"], rows))

@@ -55,7 +55,11 @@ class RoIAlign(_Configured):
         mode: Literal["avg", "max"] = "avg",
     ) -> None:
         super().__init__(
-            output_size=output_size, spatial_scale=spatial_scale, sampling_ratio=sampling_ratio, aligned=aligned, mode=mode
+            output_size=output_size,
+            spatial_scale=spatial_scale,
+            sampling_ratio=sampling_ratio,
+            aligned=aligned,
+            mode=mode,
         )
 
     def forward(self, input: Tensor, rois: roi_align.Boxes) -> Tensor:
@@ -105,7 +109,9 @@ class MultiScaleRoIAlign(_Configured):
             canonical_level=canonical_level,
         )
 
-    def forward(self, x: Mapping[str, Tensor], boxes: roi_align.Boxes, image_shapes: Sequence[tuple[int, int]]) -> Tensor:
+    def forward(
+        self, x: Mapping[str, Tensor], boxes: roi_align.Boxes, image_shapes: Sequence[tuple[int, int]]
+    ) -> Tensor:
         """Each map's scale is the power of two nearest to its height over that of the tallest image."""
         features = [feature for name, feature in x.items() if name in self.featmap_names]
         if not features or not image_shapes:
@@ -114,14 +120,11 @@ class MultiScaleRoIAlign(_Configured):
                 f"but got {len(image_shapes)} shapes and the maps {list(x)}"
             )
         tallest = max(height for height, _ in image_shapes)
+        scales = [_nearest_power_of_two(feature.shape[-2], tallest) for feature in features]
+        rois = roi_align.as_rois("MultiScaleRoIAlign", boxes, features[0])
+        levels = roi_align.torchvision_levels(rois, scales, self.canonical_scale, self.canonical_level)
         return roi_align.multiscale_roi_align(
-            features,
-            boxes,
-            self.output_size,
-            [_nearest_power_of_two(feature.shape[-2], tallest) for feature in features],
-            self.sampling_ratio,
-            canonical_scale=self.canonical_scale,
-            canonical_level=self.canonical_level,
+            features, rois, self.output_size, scales, self.sampling_ratio, levels=levels
         )
 
 

@@ -11,7 +11,10 @@ def sample(name, shape, count, pool_size, size="medium", on_grid=True, sides=(0.
     boxes = random_rois(name, shape[0] * count, shape, sides)[:, 1:].view(shape[0], count, 4)
     boxes[:, ::5] = boxes[:, ::5].roll(2, -1)  # Inverted.
     if on_grid:
-        start, step = (boxes[..., :2] * 4).round() / 4, ((boxes[..., 2:] - boxes[..., :2]) / pool_size * 16).round() / 16
+        start, step = (
+            (boxes[..., :2] * 4).round() / 4,
+            ((boxes[..., 2:] - boxes[..., :2]) / pool_size * 16).round() / 16,
+        )
         boxes = torch.cat([start, start + step * pool_size], -1)
     return Sample(
         f"border_align-{name}",

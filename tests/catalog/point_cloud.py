@@ -32,9 +32,9 @@ def roiaware(name, boxes, points, channels, out_size, cap=None, mode="max", size
         [(points, channels)],
         scene(name, boxes, points, extent),
         lambda x, rois, pts: regionops.roiaware_pool3d(rois, pts, x, out_size, cap, mode, **box),
-        lambda x, rois, pts, **kwargs: reference.roiaware_pool3d(
-            rois, pts, x, out_size, cap or min(points, 400) + 1, mode, **box, **kwargs
-        ).pooled,
+        lambda x, rois, pts, **kwargs: (
+            reference.roiaware_pool3d(rois, pts, x, out_size, cap or min(points, 400) + 1, mode, **box, **kwargs).pooled
+        ),
         size,
         "noise" if size == "small" or mode == "avg" else "grid",
     )

@@ -92,7 +92,9 @@ def samples():
         on_grid = (random_rois("grid", 12, (1, 9, 8, 8), (1, 4)) * 2).round() / 2
         yield upright(f"max-ties-{ratio}", (1, 9, 8, 8), on_grid, 4, values="grid", sampling_ratio=ratio, mode="max")
     yield upright("max-long-bins", (2, 5, 11, 13), DEGENERATE[5:6], 2, mode="max")
-    yield upright("max-wide-argmax", (1, 3, 9, 9), torch.tensor([[0, 1.1, 1.2, 7.3, 7.4]]), 2, sampling_ratio=17, mode="max")
+    yield upright(
+        "max-wide-argmax", (1, 3, 9, 9), torch.tensor([[0, 1.1, 1.2, 7.3, 7.4]]), 2, sampling_ratio=17, mode="max"
+    )
     sparse = (1, 20, 90, 130)
     for name, make in {"": upright, "max-": partial(upright, mode="max"), "rotated": rotated}.items():
         yield make(f"{name}sparse", sparse, random_rois("sparse", 2, sparse, (70, 120)), 3, sampling_ratio=2)
@@ -101,7 +103,15 @@ def samples():
         yield make(f"{name}no-bins", tiny, few, (0, 2))
         yield make(f"{name}no-channels", (2, 0, 5, 6), few, 2)
         busy = (2, 40, 50, 60)
-        yield make(f"{name}busy", busy, random_rois("busy", 90, busy, (3, 30), 0.25), 7, "large", spatial_scale=0.25, sampling_ratio=2)
+        yield make(
+            f"{name}busy",
+            busy,
+            random_rois("busy", 90, busy, (3, 30), 0.25),
+            7,
+            "large",
+            spatial_scale=0.25,
+            sampling_ratio=2,
+        )
     yield upright("long-bins", sparse, torch.tensor([[0, 3.3, 5.1, 120.7, 80.2], [0, 1, 2, 9, 9]]), (2, 3))
     mask = (1, 1, 150, 170)
     yield upright("mask", mask, random_rois("mask", 24, mask, (20, 160)), 28, "large", aligned=True)

@@ -31,7 +31,9 @@ def extension(request, packages):
     folder.mkdir(parents=True)
     (folder / "utils.py").write_text("from . import roiaware_pool3d_cuda")
     if request.param == "broken":
-        (folder / f"roiaware_pool3d_cuda{importlib.machinery.EXTENSION_SUFFIXES[0]}").write_text("built for another torch")
+        (folder / f"roiaware_pool3d_cuda{importlib.machinery.EXTENSION_SUFFIXES[0]}").write_text(
+            "built for another torch"
+        )
     with regionops.enable():
         yield importlib.import_module("pcdet.ops.roiaware_pool3d.utils").roiaware_pool3d_cuda
     with pytest.raises(ImportError):
@@ -41,7 +43,9 @@ def extension(request, packages):
 @pytest.mark.parametrize(("method", "mode"), [(0, "max"), (1, "avg")])
 def test_openpcdet_pooling(extension, method, mode):
     features = noise(300, 5).requires_grad_()
-    expected = point_cloud.roiaware_pool3d(BOXES, POINTS, features, (2, 3, 2), 4, mode, **OPENPCDET, coord_dtype=torch.float32)
+    expected = point_cloud.roiaware_pool3d(
+        BOXES, POINTS, features, (2, 3, 2), 4, mode, **OPENPCDET, coord_dtype=torch.float32
+    )
     pooled, argmax, members = torch.zeros(expected.pooled.shape), *map(torch.zeros_like, expected[1:])
     extension.forward(BOXES, POINTS, features, argmax, members, pooled, method)
     assert_matches(pooled, expected.pooled)
@@ -66,8 +70,14 @@ def test_mx_driving_is_supplied():
         import mx_driving as mx
     pairs = [
         (mx.border_align(x, borders, 3), regionops.border_align(x, borders, 3)),
-        (mx.roiaware_pool3d(BOXES, POINTS, POINTS, 2, 5, 1), regionops.roiaware_pool3d(BOXES, POINTS, POINTS, 2, 5, "avg")),
-        (mx.roi_align_rotated(x, rotate(rois), 0.5, 2, 3, 4), regionops.roi_align_rotated(x, rotate(rois), (3, 4), 0.5, 2)),
+        (
+            mx.roiaware_pool3d(BOXES, POINTS, POINTS, 2, 5, 1),
+            regionops.roiaware_pool3d(BOXES, POINTS, POINTS, 2, 5, "avg"),
+        ),
+        (
+            mx.roi_align_rotated(x, rotate(rois), 0.5, 2, 3, 4),
+            regionops.roi_align_rotated(x, rotate(rois), (3, 4), 0.5, 2),
+        ),
         (mx.roipoint_pool3d(7, points, points, boxes), regionops.roipoint_pool3d(points, points, boxes, 7)),
         (mx.RoIPointPool3d(7)(points, points, boxes), regionops.roipoint_pool3d(points, points, boxes, 7)),
         (mx.points_in_box(boxes, points), regionops.points_in_boxes_part(points, boxes, z_origin="center")),

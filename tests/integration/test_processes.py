@@ -35,7 +35,9 @@ def test_forked_data_loader_workers():
         return LARGE[number](*LARGE[number].features(torch.float32))
 
     expected = [run(number) for number in range(len(LARGE))]  # The parent's thread pool is running by the fork.
-    loader = torch.utils.data.DataLoader(range(len(LARGE)), None, num_workers=2, collate_fn=run, multiprocessing_context="fork", timeout=60)
+    loader = torch.utils.data.DataLoader(
+        range(len(LARGE)), None, num_workers=2, collate_fn=run, multiprocessing_context="fork", timeout=60
+    )
     assert_same(list(loader), expected)
 
 

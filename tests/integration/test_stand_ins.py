@@ -93,7 +93,9 @@ class TestFaultsOfTheOriginals:
         with pytest.raises(RuntimeError, match=r"image index of rois\[0\]"):
             torch.ops.torchvision.roi_align(ramp(2, 1, 4, 4), torch.tensor([[1e6, 1, 1, 3, 3]]), 1.0, 2, 2, 2, True)
         with pytest.raises(RuntimeError, match=r"image index of rois\[0\]"):
-            torch.ops.torchvision._roi_align_backward(ramp(1, 1, 2, 2), torch.tensor([[2.0, 1, 1, 3, 3]]), 1.0, 2, 2, 2, 1, 4, 4, 2, True)
+            torch.ops.torchvision._roi_align_backward(
+                ramp(1, 1, 2, 2), torch.tensor([[2.0, 1, 1, 3, 3]]), 1.0, 2, 2, 2, 1, 4, 4, 2, True
+            )
         assert_values(imported_before(ramp(1, 1, 8, 8), torch.tensor([[0.0, 6, 1, 2, 5]]), 2, aligned=True), 0)
 
     def test_many_images_under_autocast(self):
@@ -170,7 +172,9 @@ def test_other_ways_to_run_a_model_keep_working():
     assert_matches(torch.from_numpy(found), expected)
 
 
-@pytest.mark.parametrize("name", ["nn.functional.max_pool2d", "max_pool2d_with_indices_backward", "nn.functional.interpolate.bicubic"])
+@pytest.mark.parametrize(
+    "name", ["nn.functional.max_pool2d", "max_pool2d_with_indices_backward", "nn.functional.interpolate.bicubic"]
+)
 def test_pytorch_own_samples(name):
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -180,7 +184,9 @@ def test_pytorch_own_samples(name):
         x = sample.input.detach().requires_grad_("backward" not in name)
         results = op(x, *sample.args, **sample.kwargs)
         results = list(results) if isinstance(results, tuple) else [results]
-        return results + (list(torch.autograd.grad(results[0], x, noise(*results[0].shape, dtype=x.dtype))) if x.requires_grad else [])
+        return results + (
+            list(torch.autograd.grad(results[0], x, noise(*results[0].shape, dtype=x.dtype))) if x.requires_grad else []
+        )
 
     compared = 0
     for sample in op.reference_inputs("cpu", torch.float64):

@@ -118,7 +118,9 @@ def test_exports_to_standard_onnx():
         return (
             regionops.roi_align(x, rois, (3, 2), 0.5, 2, True),
             regionops.roi_align(x, [rois[:2, 1:], rois[2:, 1:]], 3),
-            regionops.multiscale_roi_align([x, x[..., ::2, ::2]], rois, 2, [0.5, 0.25], canonical_scale=6, canonical_level=2),
+            regionops.multiscale_roi_align(
+                [x, x[..., ::2, ::2]], rois, 2, [0.5, 0.25], canonical_scale=6, canonical_level=2
+            ),
             regionops.upsample_bicubic2d(x, (7, 23)),
             regionops.upsample_bicubic2d(x, (7, 23), align_corners=True),
             regionops.upsample_bicubic2d(x, scale_factor=(0.7, 1.45)),

@@ -15,7 +15,9 @@ POOLERS = {
     "mean": lambda x, rois, ratio=2: regionops.roi_align(x, rois, 2, 1.0, ratio, True),
     "max": lambda x, rois, ratio=2: regionops.roi_align(x, rois, 2, 1.0, ratio, True, mode="max"),
     "pyramid": lambda x, rois, ratio=2: regionops.multiscale_roi_align([x, x], rois, 2, [1.0, 0.5], ratio, True),
-    "rotated": lambda x, rois, ratio=2: regionops.roi_align_rotated(x, torch.cat([rois, rois[:, 1:2]], 1), 2, 1.0, ratio),
+    "rotated": lambda x, rois, ratio=2: regionops.roi_align_rotated(
+        x, torch.cat([rois, rois[:, 1:2]], 1), 2, 1.0, ratio
+    ),
 }
 each_pooler = pytest.mark.parametrize("pool", POOLERS.values(), ids=POOLERS)
 GOOD = [1, 1, 1, 5, 5]
@@ -70,7 +72,9 @@ def test_image_index_is_truncated(pool):
 
 @each_pooler
 @pytest.mark.parametrize("ratio", [0, 2])
-@pytest.mark.parametrize("box", [[math.nan, 1, 5, 5], [1, 1, math.inf, 5], [1, -math.inf, 5, 5], [1, 1, 5, math.nan]], ids=str)
+@pytest.mark.parametrize(
+    "box", [[math.nan, 1, 5, 5], [1, 1, math.inf, 5], [1, -math.inf, 5, 5], [1, 1, 5, math.nan]], ids=str
+)
 def test_box_that_is_not_finite(pool, ratio, box):
     assert_only_first_box_is_void(lambda x, rois: pool(x, rois, ratio), noise(2, 20, 8, 8), tensor([[0, *box], GOOD]))
 
@@ -79,7 +83,9 @@ def test_box_that_is_not_finite(pool, ratio, box):
 @pytest.mark.parametrize("column", range(4))
 def test_border_box_that_is_not_finite(value, column):
     boxes = tensor([[value if i == column else n for i, n in enumerate(GOOD[1:])], GOOD[1:]])
-    assert_only_first_box_is_void(lambda x, boxes: regionops.border_align(x, boxes[None], 3)[0].transpose(0, 1), noise(1, 80, 8, 8), boxes)
+    assert_only_first_box_is_void(
+        lambda x, boxes: regionops.border_align(x, boxes[None], 3)[0].transpose(0, 1), noise(1, 80, 8, 8), boxes
+    )
 
 
 def test_border_winner_outside_the_map_sends_no_gradient():
@@ -96,7 +102,9 @@ def test_forged_argmax_names_no_sample():
     assert_values(ops.border_align_backward(full((1, 2, 1, 4), 1.0), boxes, x.shape, 3, False, argmax), 0)
     assert_values(ops.border_align_select(x, boxes, 3, False, argmax), 0)
     for argmax, ratio in ((full((1, 8, 2, 2), 200, torch.uint8), 2), (full((1, 8, 2, 2), -(2**31), torch.int32), 0)):
-        assert_values(ops.roi_align_backward(full((1, 8, 2, 2), 1.0), rois, x.shape, 1.0, ratio, True, False, argmax), 0)
+        assert_values(
+            ops.roi_align_backward(full((1, 8, 2, 2), 1.0), rois, x.shape, 1.0, ratio, True, False, argmax), 0
+        )
         assert_values(ops.roi_align(x, rois, [2], 1.0, ratio, True, False, argmax), 0)
 
 
@@ -111,7 +119,10 @@ def test_window_of_padding_has_no_index(compact, none):
     assert_values(gradient(lambda x: pool(x)[0], noise(1, 3, 1, 1)), 0)
 
 
-@pytest.mark.parametrize(("index", "dtype"), [(5, torch.int64), (10**9, torch.int64), (2**32, torch.int64), (-2, torch.int64), (4, torch.uint8)])
+@pytest.mark.parametrize(
+    ("index", "dtype"),
+    [(5, torch.int64), (10**9, torch.int64), (2**32, torch.int64), (-2, torch.int64), (4, torch.uint8)],
+)
 def test_pool_index_outside_the_plane(index, dtype):
     x, out = ramp(1, 2, 2, 2), full((1, 2, 2, 2), 7.0)
     args = (full((1, 2, 1, 1), 1.0), x, 2, 2, 0, 1, False, tensor([index, 0], dtype).view(1, 2, 1, 1))

@@ -7,14 +7,28 @@ import torch
 from backend import DTYPES
 from catalog.max_pool import WINDOWS
 from catalog.point_cloud import OPENPCDET, scene
-from helpers import assert_matches, assert_same, assert_values, channels_last, full, gradient, noise, on_device, ramp, tensor
+from helpers import (
+    assert_matches,
+    assert_same,
+    assert_values,
+    channels_last,
+    full,
+    gradient,
+    noise,
+    on_device,
+    ramp,
+    tensor,
+)
 from reference import bicubic, max_pool, point_cloud, roi_align
 
 import regionops
 
 
 def test_list_of_boxes():
-    x, boxes = noise(3, 2, 8, 8), [tensor([[1, 1, 5, 6], [0, 2, 3, 4]]), tensor([[2, 2, 7, 7]])[:0], tensor([[3, 1, 6, 2]])]
+    x, boxes = (
+        noise(3, 2, 8, 8),
+        [tensor([[1, 1, 5, 6], [0, 2, 3, 4]]), tensor([[2, 2, 7, 7]])[:0], tensor([[3, 1, 6, 2]])],
+    )
     assert_same(regionops.roi_align(x, boxes, 2), regionops.roi_align(x, roi_align.boxes_to_rois(boxes), 2))
     assert regionops.roi_align(x, [], (2, 3)).shape == (0, 2, 2, 3)
 
@@ -30,11 +44,15 @@ def test_degenerate_boxes():
 
 
 def test_maximum_is_of_interpolated_values():
-    assert_values(regionops.roi_align(full((1, 1, 4, 4), 1.0), tensor([[0, 0, 0, 4, 4]]), 1, 1.0, 2, True, mode="max"), 1)
+    assert_values(
+        regionops.roi_align(full((1, 1, 4, 4), 1.0), tensor([[0, 0, 0, 4, 4]]), 1, 1.0, 2, True, mode="max"), 1
+    )
 
 
 def test_maximum_at_minus_one_has_a_gradient():
-    grad = gradient(lambda x: regionops.roi_align(x, tensor([[0, 0, -1.5, 1, -0.5]]), 1, 1.0, 1, mode="max"), ramp(1, 1, 2, 2))
+    grad = gradient(
+        lambda x: regionops.roi_align(x, tensor([[0, 0, -1.5, 1, -0.5]]), 1, 1.0, 1, mode="max"), ramp(1, 1, 2, 2)
+    )
     assert_values(grad, [0.5, 0.5, 0, 0])
 
 
@@ -45,7 +63,9 @@ def test_forward_mode_is_the_operator_on_the_tangent():
 
 
 def test_channels_last_is_read_by_its_strides():
-    assert_values(regionops.roi_align(channels_last(ramp(1, 2, 4, 4)), tensor([[0, 0, 0, 4, 4]]), 1, 1.0, 2, True), [8.5, 24.5])
+    assert_values(
+        regionops.roi_align(channels_last(ramp(1, 2, 4, 4)), tensor([[0, 0, 0, 4, 4]]), 1, 1.0, 2, True), [8.5, 24.5]
+    )
 
 
 def test_levels():
@@ -61,11 +81,15 @@ def test_border_takes_the_edge_value_and_ends_on_its_corner():
     starts = torch.linspace(0.1, 90, 200)[:, None]
     boxes = on_device(torch.cat([starts, starts * 0, starts * 0 + 100, starts * 0], 1)[None])
     assert_values(regionops.border_align(x, boxes, 10), -1)
-    assert gradient(lambda x: regionops.border_align(x, boxes, 10), x).float().sum().item() == pytest.approx(800, rel=1e-3)
+    assert gradient(lambda x: regionops.border_align(x, boxes, 10), x).float().sum().item() == pytest.approx(
+        800, rel=1e-3
+    )
 
 
 def test_antialias_answers():
-    assert_values(regionops.upsample_bicubic2d(ramp(1, 1, 8, 1), (4, 1), antialias=True), [1.544, 3.460, 5.541, 7.456], atol=1e-3)
+    assert_values(
+        regionops.upsample_bicubic2d(ramp(1, 1, 8, 1), (4, 1), antialias=True), [1.544, 3.460, 5.541, 7.456], atol=1e-3
+    )
     corners = regionops.upsample_bicubic2d(ramp(1, 1, 1, 9) - 1, (1, 5), align_corners=True, antialias=True)
     assert_values(corners, [0.54, 2.46, 4.5, 6.62, 7.98], atol=1e-2)
 
@@ -164,10 +188,14 @@ def test_voxels_of_a_batch(cap):
     roi_batch, pts_batch = torch.arange(12, dtype=torch.int32) % 3 * 1000 - 5, torch.arange(1500) % 3 * 1000 - 5
     members = torch.zeros(12, 3, 4, 2, cap or 100, dtype=torch.int32)
     for sample in range(3):
-        own = point_cloud.roiaware_pool3d(rois[sample::3], pts[sample::3], pts[sample::3], (3, 4, 2), cap or 100, coord_dtype=torch.float32)
+        own = point_cloud.roiaware_pool3d(
+            rois[sample::3], pts[sample::3], pts[sample::3], (3, 4, 2), cap or 100, coord_dtype=torch.float32
+        )
         members[sample::3] = own.pts_idx_of_voxels
         members[sample::3, ..., 1:] = members[sample::3, ..., 1:] * 3 + sample
-    voxels = regionops.roi_voxelize(*on_device((rois, pts)), (3, 4, 2), cap, roi_batch=on_device(roi_batch), pts_batch=on_device(pts_batch))
+    voxels = regionops.roi_voxelize(
+        *on_device((rois, pts)), (3, 4, 2), cap, roi_batch=on_device(roi_batch), pts_batch=on_device(pts_batch)
+    )
     occupied = members[members[..., 0] > 0]
     assert_same(voxels.coords, members[..., 0].nonzero().int())
     assert_same(voxels.offsets.diff(), occupied[:, 0].long())

@@ -57,7 +57,9 @@ def test_vmap_over_features(sample, dim):
     assert_matches(torch.vmap(grad, dim)(*batches), torch.stack([grad(*each) for each in slices]))
 
 
-@pytest.mark.parametrize("sample", [s for s in SMALL_SAMPLES if s.name.startswith(("roi_", "border", "roipoint"))], ids=str)
+@pytest.mark.parametrize(
+    "sample", [s for s in SMALL_SAMPLES if s.name.startswith(("roi_", "border", "roipoint"))], ids=str
+)
 def test_vmap_over_boxes(sample):
     *others, boxes = *inputs_of(sample), *on_device(sample.geometry)
     batch = torch.stack([boxes, boxes * 0.9])

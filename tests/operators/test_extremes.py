@@ -5,7 +5,18 @@ import math
 import pytest
 import torch
 from catalog.point_cloud import scene
-from helpers import assert_matches, assert_same, assert_values, channels_last, full, gradient, noise, on_device, ramp, tensor
+from helpers import (
+    assert_matches,
+    assert_same,
+    assert_values,
+    channels_last,
+    full,
+    gradient,
+    noise,
+    on_device,
+    ramp,
+    tensor,
+)
 from reference import bicubic, point_cloud, roi_align
 
 import regionops
@@ -21,7 +32,9 @@ def test_huge_box(side, centred):
     # Samples are one pixel apart, and 8 or 9 of them fall within [-1, 8] along each axis.
     total = regionops.roi_align(x, rois, 1).item() * (side - low) ** 2
     assert (64 * 0.999 <= total <= 100 * 1.001) if side < 1e20 else total == 0
-    assert gradient(lambda x: regionops.roi_align(x, rois, 1), x).sum().item() == pytest.approx(total / (side - low) ** 2, rel=1e-4, abs=0)
+    assert gradient(lambda x: regionops.roi_align(x, rois, 1), x).sum().item() == pytest.approx(
+        total / (side - low) ** 2, rel=1e-4, abs=0
+    )
     assert regionops.roi_align(x, rois, 3, mode="max").max().item() == pytest.approx(1)
     turned = regionops.roi_align_rotated(x, tensor([[0, 4, 4, side, side, 0.5]]), 1).item() * side**2
     assert turned == pytest.approx(81 if side < 1e20 else 0, rel=0.15)
@@ -74,10 +87,14 @@ def test_long_bicubic_axis(width, to, antialias):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_half_types_are_summed_in_float32(dtype):
     one = full((1, 1, 1, 1), 1.0, dtype)
-    assert_values(regionops.roi_align(full((1, 1, 128, 128), 1.0, dtype), tensor([[0, 0, 0, 128, 128]]), 1, aligned=True), 1)
+    assert_values(
+        regionops.roi_align(full((1, 1, 128, 128), 1.0, dtype), tensor([[0, 0, 0, 128, 128]]), 1, aligned=True), 1
+    )
     rois = tensor([[0, 0, 0, 1, 1]] * 4096)
     for mode in ("avg", "max"):
-        assert_values(gradient(lambda x, mode=mode: regionops.roi_align(x, rois, 1, 1.0, 1, True, mode=mode), one), 4096)
+        assert_values(
+            gradient(lambda x, mode=mode: regionops.roi_align(x, rois, 1, 1.0, 1, True, mode=mode), one), 4096
+        )
     assert_values(gradient(lambda x: regionops.border_align(x, rois[None, :, 1:] * 0, 1), one.repeat(1, 4, 1, 1)), 4096)
     assert_values(gradient(lambda x: regionops.upsample_bicubic2d(x, 128), one), 16384)
     peak = torch.zeros(1, 16, 33, 33, dtype=dtype)
@@ -91,7 +108,10 @@ def test_half_types_are_summed_in_float32(dtype):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_boxes_are_not_rounded_to_the_features(dtype):
     x, rois = noise(1, 2, 200, 304, dtype=dtype), tensor([[0, 1001.3, 601.7, 1100.9, 777.1]])
-    assert_matches(regionops.roi_align(x, rois, 7, 0.25), roi_align.roi_align(x.cpu(), rois.cpu(), 7, 0.25, coord_dtype=torch.float32))
+    assert_matches(
+        regionops.roi_align(x, rois, 7, 0.25),
+        roi_align.roi_align(x.cpu(), rois.cpu(), 7, 0.25, coord_dtype=torch.float32),
+    )
 
 
 def test_list_of_half_boxes_counts_past_256_images():
@@ -132,9 +152,13 @@ def test_infinity_stays_within_its_stencil(function, arrange, channels):
 
 def test_voxel_maximum_ignores_nan_and_minus_infinity():
     rois, pts = tensor([[0, 0, 0, 1, 1, 1, 0]]), tensor([[0, 0, 0.5]] * 3)
-    features = tensor([[math.nan, -math.inf, math.nan, 2], [-3, -math.inf, math.nan, 2], [math.nan, math.nan, math.inf, 1]])
+    features = tensor(
+        [[math.nan, -math.inf, math.nan, 2], [-3, -math.inf, math.nan, 2], [math.nan, math.nan, math.inf, 1]]
+    )
     assert_values(regionops.roiaware_pool3d(rois, pts, features, 1), [-3, 0, math.inf, 2])
-    assert_values(gradient(lambda x: regionops.roiaware_pool3d(rois, pts, x, 1), features), [0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 1, 0])
+    assert_values(
+        gradient(lambda x: regionops.roiaware_pool3d(rois, pts, x, 1), features), [0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 1, 0]
+    )
     assert_values(regionops.roiaware_pool3d(rois, pts, features, 1, mode="avg"), [math.nan] * 3 + [5 / 3])
 
 
@@ -148,8 +172,12 @@ def test_points_and_boxes_that_are_not_finite_hold_nothing(value):
 
 def test_maxima_have_no_floor():
     low = -1e30
-    assert_values(regionops.roi_align(full((1, 1, 4, 4), low), tensor([[0, 0, 0, 4, 4]]), 1, 1.0, 2, True, mode="max") / low, 1)
-    assert_values(regionops.roiaware_pool3d(tensor([[0, 0, 0, 1, 1, 1, 0]]), tensor([[0, 0, 0.5]]), tensor([[low]]), 1) / low, 1)
+    assert_values(
+        regionops.roi_align(full((1, 1, 4, 4), low), tensor([[0, 0, 0, 4, 4]]), 1, 1.0, 2, True, mode="max") / low, 1
+    )
+    assert_values(
+        regionops.roiaware_pool3d(tensor([[0, 0, 0, 1, 1, 1, 0]]), tensor([[0, 0, 0.5]]), tensor([[low]]), 1) / low, 1
+    )
     assert_values(regionops.roi_align(full((1, 1, 4, 4), math.nan), tensor([[0, 0, 0, 4, 4]]), 1, mode="max"), 0)
 
 

@@ -15,16 +15,30 @@ def cases():
     boxes, pts = on_device(scene("modules", 3, 50, 1.0))
     turned, box = on_device(rotate(rois.cpu())), {"z_origin": "center", "margin": 0.1}
     yield nn.RoIAlign(3, 0.5, 2, True, mode="max"), (x, rois), regionops.roi_align(x, rois, 3, 0.5, 2, True, mode="max")
-    yield nn.RoIAlignRotated(3, 0.5, 2, False, True), (x, turned), regionops.roi_align_rotated(x, turned, 3, 0.5, 2, False, True)
+    yield (
+        nn.RoIAlignRotated(3, 0.5, 2, False, True),
+        (x, turned),
+        regionops.roi_align_rotated(x, turned, 3, 0.5, 2, False, True),
+    )
     yield nn.BorderAlign(3), (x[:1], rois[None, :, 1:]), regionops.border_align(x[:1], rois[None, :, 1:], 3)
-    yield nn.RoIAwarePool3d(2, 3, "avg", **box), (boxes, pts, pts), regionops.roiaware_pool3d(boxes, pts, pts, 2, 3, "avg", **box)
+    yield (
+        nn.RoIAwarePool3d(2, 3, "avg", **box),
+        (boxes, pts, pts),
+        regionops.roiaware_pool3d(boxes, pts, pts, 2, 3, "avg", **box),
+    )
     batch = pts[None], pts[None], boxes[None]
     yield nn.RoIPointPool3d(4, **box), batch, regionops.roipoint_pool3d(*batch, 4, **box)
     yield nn.UpsampleBicubic2d(None, 0.7, True, True), (x,), regionops.upsample_bicubic2d(x, None, 0.7, True, True)
     yield nn.MaxPool2d(2, 2, 1, 2, True, True), (x,), regionops.max_pool2d(x, 2, 2, 1, 2, True, True)
     maps = {"a": x, "unused": x, "b": x[..., :5, :5]}
-    expected = regionops.multiscale_roi_align([x, maps["b"]], rois, 3, [0.25, 0.125], 2, canonical_scale=8, canonical_level=3)
-    yield nn.MultiScaleRoIAlign(["b", "a"], 3, 2, canonical_scale=8, canonical_level=3), (maps, rois, [(30, 30), (36, 20)]), expected
+    expected = regionops.multiscale_roi_align(
+        [x, maps["b"]], rois, 3, [0.25, 0.125], 2, canonical_scale=8, canonical_level=3
+    )
+    yield (
+        nn.MultiScaleRoIAlign(["b", "a"], 3, 2, canonical_scale=8, canonical_level=3),
+        (maps, rois, [(30, 30), (36, 20)]),
+        expected,
+    )
 
 
 @pytest.mark.parametrize("number", range(8))

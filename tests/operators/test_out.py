@@ -22,7 +22,9 @@ def unpool(x, out=None):
 
 CALLS = {
     "bicubic": lambda x, out=None: regionops.upsample_bicubic2d(x, scale_factor=1.1, out=out),
-    "bicubic_backward": lambda x, out=None: regionops.upsample_bicubic2d_backward(x, 6, SHAPE, False, 1.1, 1.1, out=out),
+    "bicubic_backward": lambda x, out=None: regionops.upsample_bicubic2d_backward(
+        x, 6, SHAPE, False, 1.1, 1.1, out=out
+    ),
     "pool": pool,
     "pool_backward": unpool,
 }

@@ -1,4 +1,4 @@
-"""Random shapes, strides, arguments and special values: the reference's answer or a clear error, and a true transpose."""
+"""Random shapes, strides, arguments and special values give the reference's answer or a clear error."""
 
 import math
 import os
@@ -20,10 +20,17 @@ seeded = settings(
     suppress_health_check=list(HealthCheck),
 )
 F32 = {"coord_dtype": torch.float32}
-ARRANGEMENTS = [torch.clone, channels_last, lambda x: x.mT.contiguous().mT, lambda x: torch.cat([x, x], 1)[:, : x.shape[1]]]
+ARRANGEMENTS = [
+    torch.clone,
+    channels_last,
+    lambda x: x.mT.contiguous().mT,
+    lambda x: torch.cat([x, x], 1)[:, : x.shape[1]],
+]
 channels = st.sampled_from([1, 2, 3, 5, 8, 16, 19, 40])
 sides = st.integers(1, 12) | st.integers(1, 80)
-coordinates = st.sampled_from([-1.0, 0.0, 0.5]) | st.integers(-40, 400).map(lambda n: n / 4) | st.floats(-20, 60, width=32)
+coordinates = (
+    st.sampled_from([-1.0, 0.0, 0.5]) | st.integers(-40, 400).map(lambda n: n / 4) | st.floats(-20, 60, width=32)
+)
 
 
 def pairs(strategy):
@@ -59,31 +66,64 @@ def check(ours, reference, x, *geometry):
 
 
 @seeded
-@given(images(), st.lists(st.tuples(*[coordinates] * 5), max_size=6), pairs(st.integers(1, 19)), st.integers(0, 3), st.booleans(), st.sampled_from(["avg", "max", "rotated"]))
+@given(
+    images(),
+    st.lists(st.tuples(*[coordinates] * 5), max_size=6),
+    pairs(st.integers(1, 19)),
+    st.integers(0, 3),
+    st.booleans(),
+    st.sampled_from(["avg", "max", "rotated"]),
+)
 def test_roi_align(x, boxes, size, ratio, aligned, mode):
     rois = torch.tensor([[k % len(x), *box] for k, box in enumerate(boxes)]).view(-1, 6)
     if mode == "rotated":
         rois[:, 1:3] += 0.0123  # A cosine that is one bit off must not carry a sample over the edge.
-        check(lambda *t: regionops.roi_align_rotated(*t, size, 0.5, ratio, aligned), lambda *t: roi_align.roi_align_rotated(*t, size, 0.5, ratio, aligned, **F32), x, on_device(rois))
+        check(
+            lambda *t: regionops.roi_align_rotated(*t, size, 0.5, ratio, aligned),
+            lambda *t: roi_align.roi_align_rotated(*t, size, 0.5, ratio, aligned, **F32),
+            x,
+            on_device(rois),
+        )
     else:
-        check(lambda *t: regionops.roi_align(*t, size, 0.5, ratio, aligned, mode=mode), lambda *t: roi_align.roi_align(*t, size, 0.5, ratio, aligned, mode, **F32), x, on_device(rois[:, :5]))
+        check(
+            lambda *t: regionops.roi_align(*t, size, 0.5, ratio, aligned, mode=mode),
+            lambda *t: roi_align.roi_align(*t, size, 0.5, ratio, aligned, mode, **F32),
+            x,
+            on_device(rois[:, :5]),
+        )
 
 
 @seeded
 @given(images(groups=4), st.lists(st.tuples(*[coordinates] * 4), max_size=20), st.integers(1, 40))
 def test_border_align(x, boxes, pool_size):
     boxes = on_device(torch.tensor(boxes).view(1, -1, 4) if boxes else torch.zeros(1, 0, 4)).expand(len(x), -1, -1)
-    check(lambda *t: regionops.border_align(*t, pool_size), lambda *t: border_align.border_align(*t, pool_size, **F32)[0], x, boxes)
+    check(
+        lambda *t: regionops.border_align(*t, pool_size),
+        lambda *t: border_align.border_align(*t, pool_size, **F32)[0],
+        x,
+        boxes,
+    )
 
 
 @seeded
 @given(images(), pairs(sides), st.booleans(), st.booleans())
 def test_bicubic(x, size, align_corners, antialias):
-    check(lambda x: regionops.upsample_bicubic2d(x, size, None, align_corners, antialias), lambda x: bicubic.upsample_bicubic2d(x, size, align_corners, antialias=antialias), x)
+    check(
+        lambda x: regionops.upsample_bicubic2d(x, size, None, align_corners, antialias),
+        lambda x: bicubic.upsample_bicubic2d(x, size, align_corners, antialias=antialias),
+        x,
+    )
 
 
 @seeded
-@given(images(specials=(math.nan, math.inf, -math.inf)), pairs(st.integers(1, 6)), pairs(st.integers(1, 4)), pairs(st.integers(0, 2)), pairs(st.integers(1, 3)), st.booleans())
+@given(
+    images(specials=(math.nan, math.inf, -math.inf)),
+    pairs(st.integers(1, 6)),
+    pairs(st.integers(1, 4)),
+    pairs(st.integers(0, 2)),
+    pairs(st.integers(1, 3)),
+    st.booleans(),
+)
 def test_max_pool(x, kernel, stride, padding, dilation, ceil_mode):
     windows = kernel, stride, padding, dilation, ceil_mode
     try:
@@ -104,12 +144,21 @@ extents = st.integers(-1, 24).map(lambda n: n / 4) | st.just(1e6)
 @seeded
 @given(
     st.lists(st.tuples(places, places, places, extents, extents, extents, st.just(0.0)), max_size=8),
-    st.integers(0, 300), channels, st.tuples(*[st.integers(1, 5)] * 3), st.integers(1, 6), st.sampled_from(["max", "avg"]), st.sampled_from(["bottom", "center"]),
+    st.integers(0, 300),
+    channels,
+    st.tuples(*[st.integers(1, 5)] * 3),
+    st.integers(1, 6),
+    st.sampled_from(["max", "avg"]),
+    st.sampled_from(["bottom", "center"]),
 )
 def test_roiaware_with_points_on_faces_and_walls(boxes, count, width, size, cap, mode, z_origin):
     pts = (noise(count, 3) * 4).round() / 4
     check(
         lambda x, rois, pts: regionops.roiaware_pool3d(rois, pts, x, size, cap, mode, z_origin=z_origin),
-        lambda x, rois, pts: point_cloud.roiaware_pool3d(rois, pts, x, size, cap, mode, z_origin=z_origin, **F32).pooled,
-        noise(count, width).round(), on_device(torch.tensor(boxes).view(-1, 7)), pts,
+        lambda x, rois, pts: (
+            point_cloud.roiaware_pool3d(rois, pts, x, size, cap, mode, z_origin=z_origin, **F32).pooled
+        ),
+        noise(count, width).round(),
+        on_device(torch.tensor(boxes).view(-1, 7)),
+        pts,
     )

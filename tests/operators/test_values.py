@@ -39,7 +39,11 @@ def test_matches_reference(sample, dtype):
         return
     output, _, grads = run(sample, features, channels_last)
     assert_matches(output, expected)
-    assert output.is_contiguous(memory_format=torch.channels_last) or output.numel() == 0 or features[0].shape[2:] == (1, 1)
+    assert (
+        output.is_contiguous(memory_format=torch.channels_last)
+        or output.numel() == 0
+        or features[0].shape[2:] == (1, 1)
+    )
     for found, wanted in zip(grads, expected_grads, strict=True):
         assert found.is_contiguous(memory_format=torch.channels_last) or found.numel() == 0
         assert_matches(found, wanted)

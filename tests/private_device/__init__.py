@@ -11,10 +11,18 @@ def load():
     source = Path(__file__).with_name("device.cpp")
     folder = source.parents[2] / "build" / f"private-device-{torch.__version__}"
     folder.mkdir(parents=True, exist_ok=True)
-    cpp_extension.load("private_device", [str(source)], build_directory=str(folder), is_python_module=False, with_cuda=False)
+    cpp_extension.load(
+        "private_device", [str(source)], build_directory=str(folder), is_python_module=False, with_cuda=False
+    )
     torch.utils.rename_privateuse1_backend("npu")
     module = types.ModuleType("npu")
-    vars(module).update(is_available=lambda: True, device_count=lambda: 1, current_device=lambda: 0, _is_in_bad_fork=lambda: False, manual_seed_all=lambda seed: None)
+    vars(module).update(
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        _is_in_bad_fork=lambda: False,
+        manual_seed_all=lambda seed: None,
+    )
     torch._register_device_module("npu", module)
     return torch.device("npu:0")
 

@@ -130,6 +130,4 @@ def roiaware_pool3d(
         pooled = torch.cat([feats, feats.new_zeros(1, c)]).gather(0, argmax)  # row P: zeros
         argmax = argmax.masked_fill(argmax == n_pts, -1)
     shape = (len(rois), nx, ny, nz)
-    return RoiAwareResult(
-        pooled.view(*shape, c), argmax.int().view(*shape, c), members.view(*shape, max_pts_per_voxel)
-    )
+    return RoiAwareResult(pooled.view(*shape, c), argmax.int().view(*shape, c), members.view(*shape, max_pts_per_voxel))

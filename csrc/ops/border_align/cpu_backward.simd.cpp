@@ -54,7 +54,7 @@ class BorderSpreader {
         const int t = int(std::bit_cast<Label<T>>(labels[c]));
         Point<G> at = border.at(t, pool_size);
         LinearTap<G> tap = kAcross ? linear_tap(at.x, width) : linear_tap(at.y, height);
-        lows[c] = tap.inside & (unsigned(t) <= unsigned(pool_size)) ? tap.lo : kNowhere;
+        lows[c] = (tap.inside & (unsigned(t) <= unsigned(pool_size))) ? tap.lo : kNowhere;
         near[c] = (1 - T(tap.frac)) * grads[c];
         far[c] = T(tap.frac) * grads[c];
       }

@@ -87,7 +87,7 @@ class Decoder {
     int64_t stray = 0;
     for (int64_t i = 0; i < count; ++i) {
       pixels[i] = int(indices[i]);
-      stray |= (indices[i] >= begin) & (indices[i] < end) ? 0 : ~indices[i];
+      stray |= ((indices[i] >= begin) & (indices[i] < end)) ? 0 : ~indices[i];
     }
     return stray == 0;
   }
@@ -181,7 +181,7 @@ void scatter(const Scatter<T>* planes, int64_t plane_count, int64_t count, int64
 
 template <class T>
 bool has_small_deep_windows(const MaxPooling& job) {
-  return job.input.depth() >= kLanes<T> && job.y.kernel * job.x.kernel <= 2 * kLanes<T>;
+  return job.input.depth() >= kLanes<T> && job.y.kernel * job.x.kernel <= kLanes<T> + 1;
 }
 
 // With the channels in the lanes, each pixel of a window takes the lanes that name it. Taps cannot name any

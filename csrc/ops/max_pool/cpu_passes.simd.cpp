@@ -8,7 +8,7 @@ namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
 constexpr int64_t kNoTap = INT32_MIN;  // Stays negative when the other axis adds its part.
-constexpr int kVectors = kBackend == Backend::baseline ? 1 : 4;
+constexpr int kVectors = 4;
 
 enum class Labels : uint8_t { none, start, finish, whole };
 

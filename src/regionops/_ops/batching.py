@@ -19,7 +19,10 @@ def batching_rule(op: Any, channel_axis: int | None) -> Callable[..., Any]:
         size = info.batch_size
         geometry_dims = [dims for dims, folds in zip(in_dims, per_channel, strict=False) if not folds]
         if channel_axis is None or any(dim is not None for dim in tree_leaves(geometry_dims)):
-            results = [op(*_map(lambda x, dim, i=i: x if dim is None else x.select(dim, i), args, in_dims)) for i in range(size)]
+            results = [
+                op(*_map(lambda x, dim, i=i: x if dim is None else x.select(dim, i), args, in_dims))
+                for i in range(size)
+            ]
             stacked = tree_map(lambda *parts: torch.stack(parts), *results)
             return stacked, tree_map(lambda _: 0, stacked)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ def upsample_bicubic2d_backward(
 
 
 def _factors(scale_factor: float | Sequence[float]) -> list[float]:
-    factors = list(scale_factor) if isinstance(scale_factor, (tuple, list)) else [scale_factor]
+    factors: list[Any] = list(scale_factor) if isinstance(scale_factor, (tuple, list)) else [scale_factor]
     if len(factors) not in (1, 2) or not all(0 < factor < math.inf for factor in factors):
         raise RuntimeError(f"upsample_bicubic2d: scale_factor must be one or two positive numbers, but got {factors}")
     return [factors[0], factors[-1]]

@@ -10,7 +10,7 @@ Ints = int | Sequence[int]
 
 
 def as_list(value: Ints) -> Sequence[int]:
-    return value if isinstance(value, (tuple, list)) else (value,)  # type: ignore[return-value]
+    return value if isinstance(value, (tuple, list)) else (value,)
 
 
 def per_axis(values: Sequence[int], axes: int = 2) -> list[int]:

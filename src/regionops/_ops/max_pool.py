@@ -116,7 +116,13 @@ def max_pool2d_with_indices_backward(
 
 
 def windows_of(kernel_size: Ints, stride: Ints | None, padding: Ints, dilation: Ints, ceil_mode: bool) -> Windows:
-    return as_list(kernel_size), () if stride is None else as_list(stride), as_list(padding), as_list(dilation), ceil_mode
+    return (
+        as_list(kernel_size),
+        () if stride is None else as_list(stride),
+        as_list(padding),
+        as_list(dilation),
+        ceil_mode,
+    )
 
 
 def window_axes(windows: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -151,7 +157,8 @@ def _vendor_backward(grad: Tensor, input: Tensor, windows: Windows, indices: Ten
     expected = _pooled(input.to("meta"), *windows, False).shape
     if grad.shape != expected:
         raise RuntimeError(
-            f"max_pool2d_with_indices_backward: grad_output must have shape {list(expected)}, but got {list(grad.shape)}"
+            "max_pool2d_with_indices_backward: "
+            f"grad_output must have shape {list(expected)}, but got {list(grad.shape)}"
         )
     if input.dim() == 3:
         return _vendor_backward(grad[None], input[None], windows, indices[None] if indices.dim() == 3 else indices)[0]
@@ -170,7 +177,7 @@ def _compact_dtype(kernel_size: Sequence[int]) -> torch.dtype:
 
 def _pooled(input: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
     ceil_mode, layout = args[4:6]
-    sides = []
+    sides: list[Any] = []
     for n, (kernel, stride, padding, dilation) in zip(input.shape[-2:], window_axes(args), strict=True):
         last = (n + 2 * padding - dilation * (kernel - 1) - 1 + (stride - 1 if ceil_mode else 0)) // stride
         sides.append((torch.sym_min(last, (n + padding - 1) // stride) if ceil_mode else last) + 1)

@@ -70,7 +70,7 @@ class Operator:
         return self._differentiate(args) if is_tracked(args[0]) else self.compute(*args)
 
     def _differentiate(self, args: tuple[Any, ...]) -> Any:
-        return self.compute(*(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
+        return self.compute(*args)
 
     def compute(self, *args: Any) -> Any:
         with _below_autograd():
@@ -88,9 +88,13 @@ class Into(Operator):
         written = args[-self._outputs :]
         for tensor in (args[0], *written):
             if (_is_grad_enabled() and tensor.requires_grad) or forward_ad.unpack_dual(tensor).tangent is not None:
-                raise RuntimeError(f"{self.name.removesuffix('_into')}: out= does not support automatic differentiation")
+                raise RuntimeError(
+                    f"{self.name.removesuffix('_into')}: out= does not support automatic differentiation"
+                )
         if not torch.is_inference_mode_enabled() and any(tensor.is_inference() for tensor in written):
-            raise RuntimeError(f"{self.name.removesuffix('_into')}: out= is an inference tensor, outside inference mode")
+            raise RuntimeError(
+                f"{self.name.removesuffix('_into')}: out= is an inference tensor, outside inference mode"
+            )
         self.compute(*args)
         torch.autograd.graph.increment_version(written)
 

@@ -139,7 +139,9 @@ def _index_shapes(rois: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def _pooled(features: Tensor, offsets: Tensor | None, points: Tensor, _: Any, dense_size: Sequence[int], *__: Any) -> Tensor:
+def _pooled(
+    features: Tensor, offsets: Tensor | None, points: Tensor, _: Any, dense_size: Sequence[int], *__: Any
+) -> Tensor:
     rows = dense_size or (points.shape[0] if offsets is None else offsets.shape[0] - 1,)
     return empty(features, (*rows, features.shape[1]))
 

@@ -1,5 +1,6 @@
 """RoI Align: on one map or a pyramid, upright or rotated."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -36,7 +37,7 @@ def roi_align(
     Returns:
         [K, C, PH, PW], in the dtype and layout of `input`.
     """
-    rois = boxes if isinstance(boxes, Tensor) else rois_from_list("roi_align", boxes, input)
+    rois = as_rois("roi_align", boxes, input)
     args = (input, rois, as_list(output_size), spatial_scale, sampling_ratio, aligned, is_channels_last(input))
     return max_op(*args) if choice("roi_align", "mode", mode, ("avg", "max")) else mean_op(*args, None)
 
@@ -60,7 +61,7 @@ def multiscale_roi_align(
     """
     if isinstance(features, Tensor) or len(features) == 0:
         raise RuntimeError("multiscale_roi_align: features must be a list of one or more feature maps")
-    rois = boxes if isinstance(boxes, Tensor) else rois_from_list("multiscale_roi_align", boxes, features[0])
+    rois = as_rois("multiscale_roi_align", boxes, features[0])
     if levels is None:
         levels = levels_op(rois, list(scales), canonical_scale, canonical_level)
     layout = is_channels_last(features[0])
@@ -84,7 +85,15 @@ def roi_align_rotated(
     return rotated_op(input, rois, as_list(output_size), spatial_scale, sampling_ratio, aligned, clockwise, layout)
 
 
-def rois_from_list(operator: str, boxes: Sequence[Tensor], peer: Tensor) -> Tensor:
+def torchvision_levels(rois: Tensor, scales: Sequence[float], canonical_scale: float, canonical_level: int) -> Tensor:
+    """It numbers the maps from the first and last scales alone, which it guesses from sizes that were rounded."""
+    count = max(1, min(len(scales), round(math.log2(scales[0] / scales[-1])) + 1))
+    return levels_op(rois, [scales[0] / 2**level for level in range(count)], canonical_scale, canonical_level)
+
+
+def as_rois(operator: str, boxes: Boxes, peer: Tensor) -> Tensor:
+    if isinstance(boxes, Tensor):
+        return boxes
     rois = []
     for image, corners in enumerate(boxes):
         if not isinstance(corners, Tensor) or corners.dim() != 2 or corners.shape[1] != 4:

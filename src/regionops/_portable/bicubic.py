@@ -15,7 +15,9 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return torch.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) * (d - 2))
 
 
-def _band(inputs: int, outputs: int, scale: float | None, align_corners: bool, antialias: bool, peer: Tensor) -> tuple[Tensor, Tensor]:
+def _band(
+    inputs: int, outputs: int, scale: float | None, align_corners: bool, antialias: bool, peer: Tensor
+) -> tuple[Tensor, Tensor]:
     """Sources and weights, [outputs, taps]. The host works them out, as positions need float64."""
     ratio = 1 / scale if scale is not None and scale > 0 else inputs / outputs
     if align_corners:
@@ -47,7 +49,9 @@ def _resize_rows(x: Tensor, band: tuple[Tensor, Tensor], length: int, transposed
     return x.new_zeros(len(x), length + 1, x.shape[2]).index_add_(1, sources.flatten(), shares)[:, :-1]
 
 
-def _vendor_op(source: Tensor, inputs: Sequence[int], outputs: Sequence[int], scales: Any, antialias: bool, suffix: str) -> Any:
+def _vendor_op(
+    source: Tensor, inputs: Sequence[int], outputs: Sequence[int], scales: Any, antialias: bool, suffix: str
+) -> Any:
     """The device's own operator, unless it has none or ATen's are known to go wrong on this call."""
     name = "_upsample_bicubic2d_aa" if antialias else "upsample_bicubic2d"
     doubtful = any(n == m and scale not in (None, 1) for n, m, scale in zip(inputs, outputs, scales, strict=True))
@@ -67,7 +71,9 @@ def _resize(result: Tensor, source: Tensor, transposed: bool, align_corners: boo
         sizes = (outputs, input.shape) if transposed else (outputs,)
         result.copy_(vendor(source.to(sum_dtype(source)), *sizes, align_corners, *scales))
         return
-    down, across = (_band(*axis, align_corners, antialias, source) for axis in zip(inputs, outputs, scales, strict=True))
+    down, across = (
+        _band(*axis, align_corners, antialias, source) for axis in zip(inputs, outputs, scales, strict=True)
+    )
     # The pass that leaves less goes first.
     if result.shape[2] * source.shape[3] > source.shape[2] * result.shape[3]:
         source, result, down, across = source.mT, result.mT, across, down

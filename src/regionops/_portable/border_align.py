@@ -30,7 +30,9 @@ class _Borders:
 
         from_y, to_y, from_x, to_x = (ends[cells] for ends in self._ends)
         part = (cells // self._cells_each * 4 + cells % 4)[:, None]
-        return Batch(walk(from_y, to_y), walk(from_x, to_x), True, part * (self._height * self._width), self._height, self._width)
+        return Batch(
+            walk(from_y, to_y), walk(from_x, to_x), True, part * (self._height * self._width), self._height, self._width
+        )
 
 
 def _parts(image: Tensor) -> Tensor:
@@ -39,9 +41,13 @@ def _parts(image: Tensor) -> Tensor:
 
 @kernel("border_align", "border_align_with_argmax", "border_align_select")
 def _forward(results: Any, input: Tensor, boxes: Tensor, pool_size: int, _: bool, argmax: Tensor | None = None) -> None:
-    pool_into(_Borders(input, boxes, pool_size), table_of([_parts(input)]), results, None, argmax, first_sample_leads=True)
+    pool_into(
+        _Borders(input, boxes, pool_size), table_of([_parts(input)]), results, None, argmax, first_sample_leads=True
+    )
 
 
 @kernel("border_align_backward")
-def _backward(result: Tensor, grad: Tensor, boxes: Tensor, _: Sequence[int], pool_size: int, __: bool, argmax: Tensor) -> None:
+def _backward(
+    result: Tensor, grad: Tensor, boxes: Tensor, _: Sequence[int], pool_size: int, __: bool, argmax: Tensor
+) -> None:
     spread_into(_Borders(result, boxes, pool_size), [_parts(result)], grad, None, argmax)

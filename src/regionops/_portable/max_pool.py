@@ -13,7 +13,9 @@ def _starts(outputs: int, axis: Sequence[int], device: torch.device) -> Tensor:
     return torch.arange(outputs, device=device) * axis[1] - axis[2]
 
 
-def _max_down(values: Tensor, labels: Tensor | None, outputs: int, axis: Sequence[int], step: int, compact: bool) -> tuple[Tensor, Tensor]:
+def _max_down(
+    values: Tensor, labels: Tensor | None, outputs: int, axis: Sequence[int], step: int, compact: bool
+) -> tuple[Tensor, Tensor]:
     """The maximum over windows along dimension 1. A winner adds `step` times its tap or position to its label."""
     kernel_size, dilation, size = axis[0], axis[3], values.shape[1]
     starts = _starts(outputs, axis, values.device)
@@ -46,7 +48,9 @@ def _forward(results: Any, input: Tensor, *windows: Any) -> None:
     flat = [image.new_empty(len(planes), height, width) for image in images]
     for part in chunks(len(planes), 4 * input.shape[-2] * input.shape[-1]):
         values, labels = _max_down(planes[part].mT, None, width, across, 1, compact)
-        flat[0][part], labels = _max_down(values.mT, labels.mT, height, down, across[0] if compact else input.shape[-1], compact)
+        flat[0][part], labels = _max_down(
+            values.mT, labels.mT, height, down, across[0] if compact else input.shape[-1], compact
+        )
         if len(flat) > 1:
             flat[1][part] = labels.masked_fill(labels < 0, 255) if flat[1].dtype == torch.uint8 else labels
     for image, values in zip(images, flat, strict=True):

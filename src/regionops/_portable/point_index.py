@@ -15,7 +15,9 @@ _NUMBERS_EACH = 12  # That testing a candidate takes.
 
 
 class _Scene:
-    def __init__(self, pts: Tensor, rois: Tensor, z_is_center: bool, margin: float, samples: tuple[Tensor, Tensor] | None) -> None:
+    def __init__(
+        self, pts: Tensor, rois: Tensor, z_is_center: bool, margin: float, samples: tuple[Tensor, Tensor] | None
+    ) -> None:
         dtype = sum_dtype(pts, rois)
         self._xyz, self._samples = pts.to(dtype).T.contiguous().unbind(), samples
         rois = rois.to(dtype)
@@ -28,15 +30,28 @@ class _Scene:
 
     def _local(self, box: Tensor, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, y, z = (_take(values, point) for values in self._xyz)
-        x, y, cos, sin = x - _take(self._cx, box), y - _take(self._cy, box), _take(self._cos, box), _take(self._sin, box)
+        x, y, cos, sin = (
+            x - _take(self._cx, box),
+            y - _take(self._cy, box),
+            _take(self._cos, box),
+            _take(self._sin, box),
+        )
         return x * cos + y * sin, y * cos - x * sin, z
 
     def _holds(self, box: Tensor, point: Tensor) -> Tensor:
         u, v, z = self._local(box, point)
         half_u, half_v, half_z = (_take(half, box) for half in self._halves)
         # Subtracting first keeps a small margin from being rounded away.
-        inside = (u.abs() - half_u < self._margin) & (v.abs() - half_v < self._margin) & ((z - _take(self._middle, box)).abs() <= half_z)
-        return inside if self._samples is None else inside & (_take(self._samples[0], point) == _take(self._samples[1], box))
+        inside = (
+            (u.abs() - half_u < self._margin)
+            & (v.abs() - half_v < self._margin)
+            & ((z - _take(self._middle, box)).abs() <= half_z)
+        )
+        return (
+            inside
+            if self._samples is None
+            else inside & (_take(self._samples[0], point) == _take(self._samples[1], box))
+        )
 
     def hits(self) -> tuple[Tensor, Tensor]:
         """Boxes and points, in order of both. Waits for the device twice."""
@@ -60,7 +75,11 @@ class _Scene:
 
     def voxels(self, box: Tensor, point: Tensor, grid: Sequence[int]) -> list[Tensor]:
         u, v, z = self._local(box, point)
-        offsets = u + _take(self._halves[0], box), v + _take(self._halves[1], box), z - _take(self._z, box) + _take(self._lift, box)
+        offsets = (
+            u + _take(self._halves[0], box),
+            v + _take(self._halves[1], box),
+            z - _take(self._z, box) + _take(self._lift, box),
+        )
         return [
             (offset / _take(extent / cells, box)).nan_to_num(0).clamp(0, cells).long().clamp(max=cells - 1)
             for offset, extent, cells in zip(offsets, self._extents, grid, strict=True)
@@ -73,8 +92,15 @@ def _take(values: Tensor, at: Tensor) -> Tensor:
 
 @kernel("roi_voxelize")
 def _voxelize(
-    _: Any, rois: Tensor, pts: Tensor, size: Sequence[int], cap: int | None, center: bool, margin: float,
-    roi_batch: Tensor | None, pts_batch: Tensor | None,
+    _: Any,
+    rois: Tensor,
+    pts: Tensor,
+    size: Sequence[int],
+    cap: int | None,
+    center: bool,
+    margin: float,
+    roi_batch: Tensor | None,
+    pts_batch: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     samples = None if roi_batch is None or pts_batch is None else (pts_batch.long(), roi_batch.long())
     scene, grid = _Scene(pts, rois[:0] if cap == 1 else rois, center, margin, samples), per_axis(size, 3)
@@ -105,7 +131,9 @@ def _all(result: Tensor, points: Tensor, boxes: Tensor, *convention: Any) -> Non
 @kernel("points_in_boxes_part")
 def _part(result: Tensor, points: Tensor, boxes: Tensor, *convention: Any) -> None:
     box, point = _batch_hits(points, boxes, *convention)
-    result.fill_(-1).view(-1).scatter_reduce_(0, point, (box % max(1, boxes.shape[1])).int(), "amin", include_self=False)
+    result.fill_(-1).view(-1).scatter_reduce_(
+        0, point, (box % max(1, boxes.shape[1])).int(), "amin", include_self=False
+    )
 
 
 @kernel("roipoint_indices")
@@ -113,5 +141,7 @@ def _sample(result: Tensor, points: Tensor, boxes: Tensor, count: int, *conventi
     box, point = _batch_hits(points, boxes, *convention)
     starts = torch.searchsorted(box, torch.arange(boxes.shape[0] * boxes.shape[1] + 1, device=box.device))[:, None]
     sizes = starts[1:] - starts[:-1]
-    places = (starts[:-1] + torch.arange(count, device=box.device) % sizes.clamp(min=1)).masked_fill(sizes == 0, len(point))
+    places = (starts[:-1] + torch.arange(count, device=box.device) % sizes.clamp(min=1)).masked_fill(
+        sizes == 0, len(point)
+    )
     result.copy_(_take(F.pad(point, (0, 1), value=-1), places.flatten()).view(result.shape))

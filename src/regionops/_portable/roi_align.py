@@ -13,9 +13,13 @@ from .samples import Batch, pool_into, spread_into, table_of
 class _Axis:
     """One axis of every box, as in csrc/geometry/roi.h. Samples outside [low, low + span] miss the map."""
 
-    def __init__(self, start: Tensor, extent: Tensor, bins: int, ratio: int, low: Tensor, span: Tensor, finite: Tensor) -> None:
+    def __init__(
+        self, start: Tensor, extent: Tensor, bins: int, ratio: int, low: Tensor, span: Tensor, finite: Tensor
+    ) -> None:
         self.start, self.bin, self.low = start, extent / max(bins, 1), low
-        self.grid = (torch.full_like(start, ratio) if ratio > 0 else self.bin.ceil().clamp(min=0)).masked_fill(~finite, 0)
+        self.grid = (torch.full_like(start, ratio) if ratio > 0 else self.bin.ceil().clamp(min=0)).masked_fill(
+            ~finite, 0
+        )
         enough = (span / (self.bin / self.grid)).ceil() + 4
         self.shortened = self.grid > enough if ratio <= 0 else torch.zeros_like(finite)
         self.visited = torch.where(self.shortened, enough, self.grid).long()
@@ -42,7 +46,9 @@ class _Bins:
     ) -> None:
         rois = rois.to(sum_dtype(pooled, rois))
         level = rois.new_zeros(len(rois), dtype=torch.int64) if levels is None else levels.long()
-        finite = (rois[:, 0] > -1) & (rois[:, 0] < len(maps[0])) & (level >= 0) & (level < len(maps)) & (len(maps[0]) > 0)
+        finite = (
+            (rois[:, 0] > -1) & (rois[:, 0] < len(maps[0])) & (level >= 0) & (level < len(maps)) & (len(maps[0]) > 0)
+        )
         level = level.masked_fill(~finite, 0)
         starts = itertools.accumulate((len(x) * x.shape[2] * x.shape[3] for x in maps), initial=0)
         sizes = [[start, *x.shape[2:]] for start, x in zip(starts, maps, strict=False)]
@@ -73,7 +79,12 @@ class _Bins:
         )
         self._ratio, self._bins = ratio, self._down * self._across
         self.finite = finite[:, None].expand(-1, self._bins).flatten()
-        self.weight = (1 / (self._y.grid * self._x.grid).clamp(min=1)).to(sum_dtype(pooled))[:, None].expand(-1, self._bins).flatten()
+        self.weight = (
+            (1 / (self._y.grid * self._x.grid).clamp(min=1))
+            .to(sum_dtype(pooled))[:, None]
+            .expand(-1, self._bins)
+            .flatten()
+        )
 
     def groups(self, numbers_each: int) -> Iterator[tuple[Tensor, int]]:
         # Boxes with like numbers of samples go together. Only adaptive sampling has to ask the device for them.
@@ -146,7 +157,9 @@ def _pyramid(result: Tensor, features: Sequence[Tensor], rois: Tensor, levels: T
 
 
 @kernel("multiscale_roi_align_backward")
-def _pyramid_backward(results: Sequence[Tensor], grad: Tensor, rois: Tensor, levels: Tensor, _: Any, *rest: Any) -> None:
+def _pyramid_backward(
+    results: Sequence[Tensor], grad: Tensor, rois: Tensor, levels: Tensor, _: Any, *rest: Any
+) -> None:
     _spread(results, grad, rois, levels, *rest[:3])
 
 

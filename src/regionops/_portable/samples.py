@@ -44,7 +44,9 @@ def table_of(maps: Sequence[Tensor]) -> Tensor:
 
 
 def empty_table(maps: Sequence[Tensor]) -> Tensor:
-    return maps[0].new_zeros(sum(math.prod(x.shape[:-1]) for x in maps) + 1, maps[0].shape[-1], dtype=sum_dtype(maps[0]))
+    return maps[0].new_zeros(
+        sum(math.prod(x.shape[:-1]) for x in maps) + 1, maps[0].shape[-1], dtype=sum_dtype(maps[0])
+    )
 
 
 def copy_table(table: Tensor, maps: Sequence[Tensor]) -> None:
@@ -85,7 +87,9 @@ def _weighted_sums(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
 
 
-def _winning_taps(winners: Tensor, first: int, rows: Tensor, weights: Tensor, miss: int) -> Iterator[tuple[Tensor, Tensor]]:
+def _winning_taps(
+    winners: Tensor, first: int, rows: Tensor, weights: Tensor, miss: int
+) -> Iterator[tuple[Tensor, Tensor]]:
     """For each of the four corners, the row and weight of every channel's winner."""
     place = winners - first
     absent = (place < 0) | (place >= rows.shape[1])
@@ -141,7 +145,9 @@ def spread(cells: Cells, table: Tensor, grad: Tensor, weight: Tensor | None, arg
                     table.scatter_add_(0, row, own * share)
                 continue
             for corner in range(4):
-                table.index_add_(0, rows[..., corner].flatten(), (own[:, None] * weights[..., corner, None]).flatten(0, 1))
+                table.index_add_(
+                    0, rows[..., corner].flatten(), (own[:, None] * weights[..., corner, None]).flatten(0, 1)
+                )
 
 
 def _store(cells: Cells, numbers: Tensor, values: Tensor, out: Tensor) -> None:
@@ -159,7 +165,11 @@ def copy_cells(cells: Tensor, image: Tensor) -> None:
 
 
 def pool_into(
-    cells: Cells, table: Tensor, results: Tensor | Sequence[Tensor], weight: Tensor | None = None, argmax: Tensor | None = None,
+    cells: Cells,
+    table: Tensor,
+    results: Tensor | Sequence[Tensor],
+    weight: Tensor | None = None,
+    argmax: Tensor | None = None,
     first_sample_leads: bool = False,
 ) -> None:
     """Fills images. With neither `weight` nor `argmax` it takes the maximum, and a second result gets its argmax."""
@@ -175,7 +185,9 @@ def pool_into(
         copy_cells(values, image)
 
 
-def spread_into(cells: Cells, maps: Sequence[Tensor], grad: Tensor, weight: Tensor | None, argmax: Tensor | None) -> None:
+def spread_into(
+    cells: Cells, maps: Sequence[Tensor], grad: Tensor, weight: Tensor | None, argmax: Tensor | None
+) -> None:
     table = empty_table(maps)
     if grad.numel() > 0:
         spread(cells, table, by_cell(grad), weight, None if argmax is None else by_cell(argmax))

@@ -11,7 +11,9 @@ from .kernel import kernel, sum_dtype
 
 
 class _Lists:
-    def __init__(self, point_count: int, offsets: Tensor | None, points: Tensor, coords: Tensor | None, size: Sequence[int]) -> None:
+    def __init__(
+        self, point_count: int, offsets: Tensor | None, points: Tensor, coords: Tensor | None, size: Sequence[int]
+    ) -> None:
         hits = torch.arange(len(points), device=points.device)
         self.voxel_count = len(points) if offsets is None else len(offsets) - 1
         self.voxels, self.counts = hits, torch.ones_like(hits)
@@ -37,12 +39,16 @@ class _Lists:
         if self.rows is None or self.misplaced is None:
             result.copy_(pooled)
         else:
-            result.zero_().flatten(0, -2).index_add_(0, self.rows, pooled.masked_fill_(self.misplaced[:, None], 0).to(result.dtype))
+            result.zero_().flatten(0, -2).index_add_(
+                0, self.rows, pooled.masked_fill_(self.misplaced[:, None], 0).to(result.dtype)
+            )
 
     def read(self, grad: Tensor) -> Tensor:
         if self.rows is None or self.misplaced is None:
             return grad.to(sum_dtype(grad))
-        return grad.flatten(0, -2).index_select(0, self.rows).to(sum_dtype(grad)).masked_fill_(self.misplaced[:, None], 0)
+        return (
+            grad.flatten(0, -2).index_select(0, self.rows).to(sum_dtype(grad)).masked_fill_(self.misplaced[:, None], 0)
+        )
 
 
 @kernel("voxel_pool")
@@ -71,7 +77,9 @@ def _maximum(results: Any, features: Tensor, *args: Any) -> None:
     if len(results) > 1:
         # Of the hits that equal the maximum, the first wins.
         leads = (values == best.index_select(0, lists.voxels)) & (values > -math.inf)
-        hits = torch.arange(len(values), device=values.device, dtype=torch.int32 if len(values) < 2**31 else torch.int64)[:, None]
+        hits = torch.arange(
+            len(values), device=values.device, dtype=torch.int32 if len(values) < 2**31 else torch.int64
+        )[:, None]
         claims = torch.where(leads, hits, len(values))
         first = claims.new_full(best.shape, len(values)).scatter_reduce_(0, voxels, claims, "amin")
         results[1].copy_(first.index_select(0, lists.voxels) == hits)

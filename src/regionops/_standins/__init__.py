@@ -20,7 +20,9 @@ class Enabled:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         if not self._was_enabled:
             disable()
 
@@ -53,6 +55,10 @@ def disable() -> None:
 def describe() -> dict[str, str]:
     """What `enable()` replaces in this environment."""
     found = {"torch": aten, "torchvision": torchvision, "mmcv": mmcv, "pcdet": openpcdet}
-    described = {name: peer.REPLACES if importlib.util.find_spec(name) else "not installed" for name, peer in found.items()}
+    described = {
+        name: peer.REPLACES if importlib.util.find_spec(name) else "not installed" for name, peer in found.items()
+    }
     spec = importlib.util.find_spec("mx_driving")
-    return described | {"mx_driving": "installed, and left alone" if spec and spec.has_location else mx_driving.REPLACES}
+    return described | {
+        "mx_driving": "installed, and left alone" if spec and spec.has_location else mx_driving.REPLACES
+    }

@@ -43,7 +43,9 @@ def _is_refused(operator: Operator, args: Sequence[Any]) -> bool:
     return False
 
 
-def _stand_in(op: Any, key: str, ours: Operator, into: Operator, arguments: Arguments, unsupported: Any) -> Callable[..., Any]:
+def _stand_in(
+    op: Any, key: str, ours: Operator, into: Operator, arguments: Arguments, unsupported: Any
+) -> Callable[..., Any]:
     original = torch.library.get_kernel(op, key)
     arguments = with_defaults(op, arguments)
     out_names = [argument.name for argument in op._schema.arguments if argument.is_out]
@@ -81,7 +83,9 @@ def _pool_integers(original: Any, keys: Any, x: Tensor, *args: Any, **outs: Tens
     results = aten.max_pool2d_with_indices(x.clone(memory_format=torch.contiguous_format), *args)
     if not outs:
         return tuple(result.contiguous(memory_format=torch.channels_last) for result in results)
-    return tuple(outs[name].resize_(result.shape).copy_(result) for name, result in zip(("out", "indices"), results, strict=True))
+    return tuple(
+        outs[name].resize_(result.shape).copy_(result) for name, result in zip(("out", "indices"), results, strict=True)
+    )
 
 
 def _pool_arguments(x: Tensor, *windows: Any) -> tuple[Any, ...]:
@@ -105,7 +109,7 @@ def _max_pool2d(key: str) -> Callable[..., Tensor]:
     def kernel(keys: Any, x: Tensor, *args: Any) -> Tensor:
         # Whatever traces or transforms this call expects to meet ATen's operators below it.
         watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-        plain = type(x) is Tensor and not (watched or forward_ad._current_level >= 0 or torch.jit.is_tracing())
+        plain = type(x) is Tensor and not (watched or forward_ad._current_level >= 0 or torch._C._is_tracing())
         if plain and x.dtype in _FLOATING and x.layout == torch.strided and x.numel() >= _TOO_SMALL:
             mine = arguments(x, *args)[:-1]
             try:
@@ -122,8 +126,22 @@ def _families() -> list[tuple[Any, ...]]:
     """The ATen operator, the devices, ours in both forms, its arguments, and what to do with other input."""
     devices = ["CPU", "CUDA"] if cuda_loaded else ["CPU"]
     families: list[tuple[Any, ...]] = [
-        (aten.max_pool2d_with_indices, ["CPU"], max_pool.indices_op, max_pool.indices_into_op, _pool_arguments, _pool_integers),
-        (aten.max_pool2d_with_indices_backward, ["CPU"], max_pool.backward_op, max_pool.backward_into_op, _pool_backward_arguments, _call),
+        (
+            aten.max_pool2d_with_indices,
+            ["CPU"],
+            max_pool.indices_op,
+            max_pool.indices_into_op,
+            _pool_arguments,
+            _pool_integers,
+        ),
+        (
+            aten.max_pool2d_with_indices_backward,
+            ["CPU"],
+            max_pool.backward_op,
+            max_pool.backward_into_op,
+            _pool_backward_arguments,
+            _call,
+        ),
     ]
     for name, antialias in (("upsample_bicubic2d", False), ("_upsample_bicubic2d_aa", True)):
 
@@ -135,7 +153,14 @@ def _families() -> list[tuple[Any, ...]]:
 
         families += [
             (getattr(aten, name), devices, bicubic.forward_op, bicubic.forward_into_op, forward, _call),
-            (getattr(aten, f"{name}_backward"), devices, bicubic.backward_op, bicubic.backward_into_op, backward, _call),
+            (
+                getattr(aten, f"{name}_backward"),
+                devices,
+                bicubic.backward_op,
+                bicubic.backward_into_op,
+                backward,
+                _call,
+            ),
         ]
     return families
 

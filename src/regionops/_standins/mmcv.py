@@ -15,14 +15,32 @@ REPLACES = "RoIAlign, RoIAlignRotated, BorderAlign, RoIAwarePool3d, RoIPointPool
 
 
 def _roi_align(
-    input: Tensor, rois: Tensor, size: Ints, scale: float = 1.0, ratio: int = 0, mode: str = "avg", aligned: bool = True, /
+    input: Tensor,
+    rois: Tensor,
+    size: Ints,
+    scale: float = 1.0,
+    ratio: int = 0,
+    mode: str = "avg",
+    aligned: bool = True,
+    /,
 ) -> Tensor:
     args = (input, rois, as_list(size), scale, ratio, aligned, False)
-    return roi_align.max_op(*args) if choice("roi_align", "pool_mode", mode, ("avg", "max")) else roi_align.mean_op(*args, None)
+    return (
+        roi_align.max_op(*args)
+        if choice("roi_align", "pool_mode", mode, ("avg", "max"))
+        else roi_align.mean_op(*args, None)
+    )
 
 
 def _roi_align_rotated(
-    input: Tensor, rois: Tensor, size: Ints, scale: float, ratio: int = 0, aligned: bool = True, clockwise: bool = False, /
+    input: Tensor,
+    rois: Tensor,
+    size: Ints,
+    scale: float,
+    ratio: int = 0,
+    aligned: bool = True,
+    clockwise: bool = False,
+    /,
 ) -> Tensor:
     return roi_align.rotated_op(input, rois, as_list(size), scale, ratio, aligned, clockwise, False)
 

@@ -13,14 +13,23 @@ REPLACES = "supplied: border_align, roiaware_pool3d, roi_align_rotated, roipoint
 
 
 def roi_align_rotated(
-    feature_map: Tensor, rois: Tensor, spatial_scale: float, sampling_ratio: int, pooled_height: int, pooled_width: int,
-    aligned: bool = True, clockwise: bool = False, /,
+    feature_map: Tensor,
+    rois: Tensor,
+    spatial_scale: float,
+    sampling_ratio: int,
+    pooled_height: int,
+    pooled_width: int,
+    aligned: bool = True,
+    clockwise: bool = False,
+    /,
 ) -> Tensor:
     size = (pooled_height, pooled_width)
     return roi_align.rotated_op(feature_map, rois, size, spatial_scale, sampling_ratio, aligned, clockwise, False)
 
 
-def roipoint_pool3d(num_sampled_points: int, points: Tensor, point_features: Tensor, boxes3d: Tensor, /) -> tuple[Tensor, Tensor]:
+def roipoint_pool3d(
+    num_sampled_points: int, points: Tensor, point_features: Tensor, boxes3d: Tensor, /
+) -> tuple[Tensor, Tensor]:
     return point_cloud.roipoint_pool3d(points, point_features, boxes3d, num_sampled_points)
 
 

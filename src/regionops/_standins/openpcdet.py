@@ -22,7 +22,9 @@ def _check(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise RuntimeError(f"roiaware_pool3d_cuda: {name} must have shape {list(shape)}, but got {list(tensor.shape)}")
 
 
-def forward(rois: Tensor, pts: Tensor, features: Tensor, argmax: Tensor, members: Tensor, pooled: Tensor, method: int) -> int:
+def forward(
+    rois: Tensor, pts: Tensor, features: Tensor, argmax: Tensor, members: Tensor, pooled: Tensor, method: int
+) -> int:
     size = (len(rois), *pooled.shape[1:4])
     _check("pts_feature", features, (len(pts), features.shape[-1]))
     _check("pooled_features", pooled, (*size, features.shape[1]))
@@ -57,7 +59,9 @@ def backward(members: Tensor, argmax: Tensor, grad_out: Tensor, grad_in: Tensor,
     of_hits = tuple(axis[voxel] for axis in where)
     points = members[(*of_hits, torch.arange(1, len(voxel) + 1, device=voxel.device) - offsets[voxel])]
     winners = (argmax[of_hits] == points[:, None]).byte() if mode_named(method) == "max" else None
-    grad_in += point_cloud.backward_op(grad_out, len(grad_in), offsets, points.long(), coords.int(), grad_out.shape[:4], winners)
+    grad_in += point_cloud.backward_op(
+        grad_out, len(grad_in), offsets, points.long(), coords.int(), grad_out.shape[:4], winners
+    )
     return 1
 
 

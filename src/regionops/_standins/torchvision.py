@@ -19,7 +19,12 @@ REPLACES = "roi_align and MultiScaleRoIAlign on CPU and PrivateUse1 devices, and
 
 def _wanted(x: Any) -> bool:
     """Exported graphs keep torchvision's operators, for which the exporters have translations."""
-    if not isinstance(x, Tensor) or not x.is_floating_point() or torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if (
+        not isinstance(x, Tensor)
+        or not x.is_floating_point()
+        or torch._C._is_tracing()
+        or torch.compiler.is_exporting()
+    ):
         return False
     return takes_over(x) or x.device.type == _private_device()
 
@@ -27,10 +32,6 @@ def _wanted(x: Any) -> bool:
 @torch.compiler.assume_constant_result
 def _private_device() -> str:
     return torch._C._get_privateuse1_backend_name()
-
-
-def _rois(boxes: ours.Boxes, peer: Tensor) -> Tensor:
-    return boxes if isinstance(boxes, Tensor) else ours.rois_from_list("roi_align", boxes, peer)
 
 
 def _scriptable_as(original: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
@@ -44,27 +45,41 @@ def _scriptable_as(original: Callable[..., Tensor]) -> Callable[[Callable[..., T
 def _roi_align(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @_scriptable_as(original)
     def roi_align(
-        input: Tensor, boxes: ours.Boxes, output_size: Ints, spatial_scale: float = 1.0, sampling_ratio: int = -1, aligned: bool = False
+        input: Tensor,
+        boxes: ours.Boxes,
+        output_size: Ints,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = -1,
+        aligned: bool = False,
     ) -> Tensor:
         if not _wanted(input):
             return original(input, boxes, output_size, spatial_scale, sampling_ratio, aligned)
-        rois = _rois(boxes, input)
-        return ours.mean_op(input, rois, as_list(output_size), spatial_scale, sampling_ratio, bool(aligned), False, None)
+        rois = ours.as_rois("roi_align", boxes, input)
+        return ours.mean_op(
+            input, rois, as_list(output_size), spatial_scale, sampling_ratio, bool(aligned), False, None
+        )
 
     return roi_align
 
 
 def _multiscale(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @_scriptable_as(original)
-    def pool(x_filtered: Sequence[Tensor], boxes: ours.Boxes, output_size: Ints, sampling_ratio: int, scales: Any, mapper: Any) -> Tensor:
+    def pool(
+        x_filtered: Sequence[Tensor],
+        boxes: ours.Boxes,
+        output_size: Ints,
+        sampling_ratio: int,
+        scales: Any,
+        mapper: Any,
+    ) -> Tensor:
         first = x_filtered[0]
         if not _wanted(first) or scales is None or any(x.dtype != first.dtype for x in x_filtered):
             return original(x_filtered, boxes, output_size, sampling_ratio, scales, mapper)
-        rois = _rois(boxes, first)
-        # torchvision numbers the levels from the first and last scales alone.
-        count = max(1, min(len(x_filtered), mapper.k_max - mapper.k_min + 1))
-        levels = ours.levels_op(rois, [2.0 ** -(mapper.k_min + level) for level in range(count)], mapper.s0, mapper.lvl0)
-        return ours.pyramid_op(list(x_filtered), rois, levels, as_list(output_size), scales, sampling_ratio, False, False)
+        rois = ours.as_rois("roi_align", boxes, first)
+        levels = ours.torchvision_levels(rois, scales, mapper.s0, mapper.lvl0)
+        return ours.pyramid_op(
+            list(x_filtered), rois, levels, as_list(output_size), scales, sampling_ratio, False, False
+        )
 
     return pool
 
@@ -75,7 +90,9 @@ def _forward(x: Tensor, rois: Tensor, scale: float, height: int, width: int, rat
 
 def _backward(grad: Tensor, rois: Tensor, scale: float, height: int, width: int, *rest: Any) -> Tensor:
     if grad.shape[2:] != (height, width):
-        raise RuntimeError(f"_roi_align_backward: grad must have shape [K, C, {height}, {width}], but got {list(grad.shape)}")
+        raise RuntimeError(
+            f"_roi_align_backward: grad must have shape [K, C, {height}, {width}], but got {list(grad.shape)}"
+        )
     return ours.backward_op.compute(grad, rois, rest[:4], scale, *rest[4:])
 
 
@@ -95,6 +112,8 @@ def install(patches: Patches) -> None:
                 library.impl(name, kernel, "PrivateUse1", allow_override=True)
                 if cuda_loaded and torch._C._dispatch_has_kernel_for_dispatch_key(f"torchvision::{name}", "CUDA"):
                     original = torch.library.get_kernel(f"torchvision::{name}", "CUDA")
-                    library.impl(name, _unless_unwanted(kernel, original), "CUDA", with_keyset=True, allow_override=True)
+                    library.impl(
+                        name, _unless_unwanted(kernel, original), "CUDA", with_keyset=True, allow_override=True
+                    )
 
     patches.once_imported("torchvision.ops", patch)

@@ -1,5 +1,6 @@
 """The standard cases."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,11 @@ class Case(NamedTuple):
     make: Callable[..., Workload]
     options: dict[str, Any]
     targets: tuple[float | None, float | None] = (None, None)  # Over the fastest peer: forward, backward.
+
+    def settings(self) -> dict[str, Any]:
+        """Every option, the defaults too."""
+        _, *parameters = inspect.signature(self.make).parameters.values()
+        return {parameter.name: parameter.default for parameter in parameters} | self.options
 
 
 _WAYMO = {"shape": (180000, 16), "boxes": 512, "extent": 150}
@@ -35,7 +41,9 @@ CASES = [
     Case("bicubic-feature", images.bicubic, {"shape": (2, 256, 32, 32), "size": (64, 64)}, (7, 7)),
     Case("bicubic-feature-large", images.bicubic, {"shape": (2, 256, 64, 64), "size": (128, 128)}, (5, 7)),
     Case("bicubic-embedding", images.bicubic, {"shape": (1, 768, 37, 37), "size": (16, 16)}, (2, 4)),
-    Case("bicubic-antialias", images.bicubic, {"shape": (8, 3, 512, 512), "size": (224, 224), "antialias": True}, (8, 20)),
+    Case(
+        "bicubic-antialias", images.bicubic, {"shape": (8, 3, 512, 512), "size": (224, 224), "antialias": True}, (8, 20)
+    ),
     Case("pool-resnet", images.max_pool, {}, (2, 2.7)),
     Case("pool-vgg", images.max_pool, {"shape": (8, 128, 112, 112), "kernel": 2, "padding": 0}, (1.3, 2.3)),
     Case("pool-sppf", images.max_pool, {"shape": (8, 256, 20, 20), "kernel": 5, "stride": 1, "padding": 2}, (2, 4)),
@@ -45,5 +53,10 @@ CASES = [
     Case("voxels-waymo", lidar.roiaware, _WAYMO | {"sparse": True}),
     Case("roipoint", lidar.roipoint, {}, (10, 10)),
     Case("points-in-boxes-part", lidar.points_in_boxes, {}, (10, None)),
-    Case("points-in-boxes-all", lidar.points_in_boxes, {"shape": (16384,), "boxes": 128, "extent": 70, "every": True}, (10, None)),
+    Case(
+        "points-in-boxes-all",
+        lidar.points_in_boxes,
+        {"shape": (16384,), "boxes": 128, "extent": 70, "every": True},
+        (10, None),
+    ),
 ]

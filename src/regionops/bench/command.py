@@ -3,7 +3,6 @@
 import argparse
 import ast
 import dataclasses
-import inspect
 import json
 import sys
 from collections.abc import Iterator
@@ -35,8 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "cases: " + ", ".join(case.name for case in CASES)
     parser.add_argument("cases", nargs="*", help="names of cases, or their beginnings (default: all)")
     parser.add_argument("--shape", type=_shape, help="of the features, as 1x64x80x80, or points x channels")
-    parser.add_argument("--set", type=_option, action="append", default=[], metavar="NAME=VALUE", help="such as boxes=100")
-    parser.add_argument("--sweep", type=int, nargs="?", const=300, metavar="COUNT", help="random cases, worst ones listed")
+    parser.add_argument(
+        "--set", type=_option, action="append", default=[], metavar="NAME=VALUE", help="such as boxes=100"
+    )
+    parser.add_argument(
+        "--sweep", type=int, nargs="?", const=300, metavar="COUNT", help="random cases, worst ones listed"
+    )
     parser.add_argument("--models", action="store_true", help="whole torchvision models, with and without enable()")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float16", "bfloat16", "float32", "float64"])
@@ -56,11 +59,11 @@ def chosen_cases(options: argparse.Namespace) -> list[Case]:
     cases = [case for case in CASES if case.name.startswith(tuple(options.cases) or "")]
     changes = dict(options.set) | ({"shape": options.shape} if options.shape else {})
     for case in cases:
-        known = dict(list(inspect.signature(case.make).parameters.items())[1:])
+        known = case.settings()
         if not changes.keys() <= known.keys():
             raise SystemExit(f"regionops bench: {case.name} has only the options {', '.join(known)}")
-        if options.shape and len(options.shape) != len(known["shape"].default):
-            raise SystemExit(f"regionops bench: {case.name} takes a shape like {known['shape'].default}")
+        if options.shape and len(options.shape) != len(known["shape"]):
+            raise SystemExit(f"regionops bench: {case.name} takes a shape like {known['shape']}")
     return [Case(case.name, case.make, case.options | changes) if changes else case for case in cases]
 
 

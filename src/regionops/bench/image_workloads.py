@@ -57,8 +57,13 @@ def roi_align(
         sizes = {"output_height": bins, "output_width": bins, "sampling_ratio": ratio, "spatial_scale": 1 / stride}
         peers += onnx_peers("RoiAlign", x, [rois[:, 1:].contiguous(), rois[:, 0].long()], **sizes)
     return Workload(
-        [x], lambda x: regionops.roi_align(x, rois, *args, True, mode=mode), peers, mode == "max", sparse_features=True,
-        module=partial(regionops.nn.RoIAlign(*args, True, mode=mode), rois=rois), stood_in_for=mode == "avg"
+        [x],
+        lambda x: regionops.roi_align(x, rois, *args, True, mode=mode),
+        peers,
+        mode == "max",
+        sparse_features=True,
+        module=partial(regionops.nn.RoIAlign(*args, True, mode=mode), rois=rois),
+        stood_in_for=mode == "avg",
     )
 
 
@@ -75,7 +80,9 @@ def roi_align_rotated(
     rois = torch.cat([image, (start + end) / 2, end - start, torch.rand(boxes, 1) * math.pi], 1).to(setting.device)
     args = ((bins, bins), 1 / stride, ratio)
     peers = [Peer("mmcv", partial(_mmcv, "roi_align_rotated", rois, *args))]
-    return Workload([setting.noise(shape)], lambda x: regionops.roi_align_rotated(x, rois, *args), peers, sparse_features=True)
+    return Workload(
+        [setting.noise(shape)], lambda x: regionops.roi_align_rotated(x, rois, *args), peers, sparse_features=True
+    )
 
 
 def multiscale_roi_align(
@@ -113,8 +120,13 @@ def border_align(
     boxes = torch.minimum(torch.cat([centre - half, centre + half], 2).clamp(min=0), limit).to(setting.device)
     wide = torch.promote_types(setting.dtype, torch.float32)
     baseline = stock("baseline", lambda x: baselines.border_align(x.to(wide), boxes, pool_size).to(x.dtype))
-    return Workload([setting.noise(shape)], lambda x: regionops.border_align(x, boxes, pool_size), [baseline], True,
- module=partial(regionops.nn.BorderAlign(pool_size), boxes=boxes))
+    return Workload(
+        [setting.noise(shape)],
+        lambda x: regionops.border_align(x, boxes, pool_size),
+        [baseline],
+        True,
+        module=partial(regionops.nn.BorderAlign(pool_size), boxes=boxes),
+    )
 
 
 def bicubic(
@@ -137,12 +149,22 @@ def bicubic(
     filter_options = {"cubic_coeff_a": -0.5, "antialias": 1, "exclude_outside": 1} if antialias else {}
     peers = [stock("ATen", aten), Peer("matmul", matmul), compiled(aten)]
     peers += onnx_peers("Resize", x, [None, None, torch.tensor([*shape[:2], *size])], mode="cubic", **filter_options)
-    return Workload([x], lambda x: regionops.upsample_bicubic2d(x, size, antialias=antialias), peers,
- module=regionops.nn.UpsampleBicubic2d(size, antialias=antialias), stood_in_for=True)
+    return Workload(
+        [x],
+        lambda x: regionops.upsample_bicubic2d(x, size, antialias=antialias),
+        peers,
+        module=regionops.nn.UpsampleBicubic2d(size, antialias=antialias),
+        stood_in_for=True,
+    )
 
 
 def max_pool(
-    setting: Setting, shape: Shape = (32, 64, 112, 112), kernel: int = 3, stride: int = 2, padding: int = 1, dilation: int = 1
+    setting: Setting,
+    shape: Shape = (32, 64, 112, 112),
+    kernel: int = 3,
+    stride: int = 2,
+    padding: int = 1,
+    dilation: int = 1,
 ) -> Workload:
     x = setting.noise(shape)
 
@@ -154,5 +176,11 @@ def max_pool(
         peers.append(Peer("oneDNN", lambda: aten, prepare=Tensor.to_mkldnn))
     window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [padding] * 4, "dilations": [dilation] * 2}
     peers += onnx_peers("MaxPool", x, [], **window)
-    return Workload([x], lambda x: regionops.max_pool2d(x, kernel, stride, padding, dilation), peers, True,
- module=regionops.nn.MaxPool2d(kernel, stride, padding, dilation), stood_in_for=True)
+    return Workload(
+        [x],
+        lambda x: regionops.max_pool2d(x, kernel, stride, padding, dilation),
+        peers,
+        True,
+        module=regionops.nn.MaxPool2d(kernel, stride, padding, dilation),
+        stood_in_for=True,
+    )

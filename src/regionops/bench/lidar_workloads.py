@@ -20,8 +20,12 @@ def street_scene(points: int, boxes: int, extent: float) -> tuple[Tensor, Tensor
     count = -(-boxes // 8)
     size = torch.tensor([3.9, 1.6, 1.56])
     ground = (torch.rand(count, 2) - 0.5) * (extent - 4)
-    cars = torch.cat([ground, torch.full((count, 1), -1.7), size.expand(count, 3), torch.rand(count, 1) * 2 * math.pi], 1)
-    rois = cars.repeat_interleave(8, 0)[:boxes] + torch.randn(boxes, 7) * torch.tensor([0.2, 0.2, 0.05, 0.15, 0.08, 0.08, 0.05])
+    cars = torch.cat(
+        [ground, torch.full((count, 1), -1.7), size.expand(count, 3), torch.rand(count, 1) * 2 * math.pi], 1
+    )
+    rois = cars.repeat_interleave(8, 0)[:boxes] + torch.randn(boxes, 7) * torch.tensor(
+        [0.2, 0.2, 0.05, 0.15, 0.08, 0.08, 0.05]
+    )
 
     car = cars[torch.randint(count, (points // 4,))]
     u, v, z = ((torch.rand(len(car), 3) - torch.tensor([0.5, 0.5, 0])) * size).unbind(1)

@@ -65,7 +65,9 @@ def _floor(read: float, written: float, device: str) -> Call:
     return lambda: (source.sum(), target.fill_(0))
 
 
-def _calls(function: Function, features: list[Tensor], phase: str, grad: Tensor, prepare: Callable[[Tensor], Any]) -> Call:
+def _calls(
+    function: Function, features: list[Tensor], phase: str, grad: Tensor, prepare: Callable[[Tensor], Any]
+) -> Call:
     inputs = [prepare(x) for x in features]
     if phase == "inference":
         return lambda: (function(*inputs),)
@@ -87,7 +89,9 @@ def _floor_bytes(workload: Workload, output: Tensor, phase: str) -> tuple[float,
     return features + workload.geometry_bytes, output.nbytes + winners * used
 
 
-def measure(name: str, workload: Workload, budget: float, peers: list[Peer], ours_within: Context = nullcontext) -> Iterator[Result]:
+def measure(
+    name: str, workload: Workload, budget: float, peers: list[Peer], ours_within: Context = nullcontext
+) -> Iterator[Result]:
     output = workload.ours(*workload.features)
     device, grad = output.device.type, torch.randn_like(output) if workload.features else output
     functions: dict[str, Function] = {}
@@ -115,6 +119,8 @@ def measure(name: str, workload: Workload, budget: float, peers: list[Peer], our
             else:
                 left_out[peer.name] = "gives other results"
         del expected
-        times = medians(calls | {"floor": _floor(*_floor_bytes(workload, output, phase), device)}, device, budget, ours_within)
+        times = medians(
+            calls | {"floor": _floor(*_floor_bytes(workload, output, phase), device)}, device, budget, ours_within
+        )
         stock = next((peer.name for peer in peers if peer.stock), None)
         yield Result(name, phase, times.pop("ours"), times.pop("floor"), times, stock, left_out=left_out)

@@ -23,7 +23,10 @@ def _faster_rcnn(device: str) -> Step:
     model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None).to(device)
     images = [torch.rand(3, 320, 427).to(device) for _ in range(2)]
     targets = [
-        {"boxes": random_rois((1, 3, 320, 427), 6, (30, 200), 1)[:, 1:].to(device), "labels": torch.arange(1, 7, device=device)}
+        {
+            "boxes": random_rois((1, 3, 320, 427), 6, (30, 200), 1)[:, 1:].to(device),
+            "labels": torch.arange(1, 7, device=device),
+        }
         for _ in images
     ]
 
@@ -68,6 +71,8 @@ def main(options: argparse.Namespace) -> int:
         times = medians({"ours": step, "stock": step}, options.device, options.seconds or 3, regionops.enable)
         ratio = times["stock"] / times["ours"]
         verdict = "met" if ratio >= target else "missed"
-        rows.append([name, report.figure(times["stock"]), report.figure(times["ours"]), f"{ratio:.2f}x", f"{target}x {verdict}"])
+        rows.append(
+            [name, report.figure(times["stock"]), report.figure(times["ours"]), f"{ratio:.2f}x", f"{target}x {verdict}"]
+        )
     print(json.dumps([HEADER, *rows]) if options.json else report.table(HEADER, rows))
     return 0

@@ -4,7 +4,18 @@ from collections.abc import Iterable, Sequence
 
 from .measure import Result
 
-HEADER = ["case", "phase", "ours ms", "floor ms", "x floor", "fastest peer", "its ms", "speed-up", "over stock", "target"]
+HEADER = [
+    "case",
+    "phase",
+    "ours ms",
+    "floor ms",
+    "x floor",
+    "fastest peer",
+    "its ms",
+    "speed-up",
+    "over stock",
+    "target",
+]
 
 
 def figure(value: float | None, suffix: str = "") -> str:

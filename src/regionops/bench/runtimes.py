@@ -33,7 +33,11 @@ def onnx_peers(op: str, x: Tensor, constants: list[Tensor | None], **attributes:
             op,
             [helper.make_tensor_value_info("x", TensorProto.FLOAT, list(x.shape))],
             [helper.make_tensor_value_info("y", TensorProto.FLOAT, [None] * x.dim())],
-            [numpy_helper.from_array(v.numpy(), name) for v, name in zip(constants, names, strict=True) if v is not None],
+            [
+                numpy_helper.from_array(v.numpy(), name)
+                for v, name in zip(constants, names, strict=True)
+                if v is not None
+            ],
         )
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9).SerializeToString()
 
@@ -59,5 +63,7 @@ def _openvino(model: Callable[[], bytes]) -> Function:
 
     core = openvino.Core()
     config = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
-    request = core.compile_model(core.read_model(model()), "CPU", config | {"ENABLE_CPU_PINNING": False}).create_infer_request()
+    request = core.compile_model(
+        core.read_model(model()), "CPU", config | {"ENABLE_CPU_PINNING": False}
+    ).create_infer_request()
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]

@@ -72,12 +72,18 @@ class _Dice(random.Random):
 
     def cloud(self) -> Draw:
         points, boxes = self.size(100, 5e5), self.size(1, 600)
-        scene = {"boxes": boxes, "extent": self.size(20, 200)}
+        scene: dict[str, Any] = {"boxes": boxes, "extent": self.size(20, 200)}
         features = scene | {"shape": (points, self.choice([1, 4, 16, 37, 64]))}
-        pooling = features | {"grid": self.size(1, 14), "mode": self.choice(["max", "avg"]), "sparse": self.random() < 0.5}
-        inside = scene | {"shape": (min(points, 50000),), "every": self.random() < 0.5}
+        pooling = features | {
+            "grid": self.size(1, 14),
+            "mode": self.choice(["max", "avg"]),
+            "sparse": self.random() < 0.5,
+        }
+        inside: dict[str, Any] = scene | {"shape": (min(points, 50000),), "every": self.random() < 0.5}
         sampled = features | {"samples": self.size(16, 512)}
-        return self.choice([(lidar.roiaware, pooling)] * 2 + [(lidar.points_in_boxes, inside), (lidar.roipoint, sampled)])
+        return self.choice(
+            [(lidar.roiaware, pooling)] * 2 + [(lidar.points_in_boxes, inside), (lidar.roipoint, sampled)]
+        )
 
 
 def _run(seed: str, options: argparse.Namespace) -> Iterator[Result]:
@@ -89,13 +95,21 @@ def _run(seed: str, options: argparse.Namespace) -> Iterator[Result]:
     torch.manual_seed(dice.getrandbits(32))
     workload = make(setting, **arguments)
     stock = [peer for peer in workload.peers if peer.stock]
-    interface = dice.choice(["function"] + ["module"] * (workload.module is not None) + ["enable"] * workload.stood_in_for)
+    interface = dice.choice(
+        ["function"] + ["module"] * (workload.module is not None) + ["enable"] * workload.stood_in_for
+    )
     if interface != "function":
         workload.ours = workload.module if interface == "module" and workload.module else stock[0].make()
     how = [interface, dtype, "nhwc" if setting.channels_last else "nchw", f"threads={torch.get_num_threads()}"]
     settings = (f"{key}={value}".replace(" ", "") for key, value in arguments.items())
     name = " ".join([make.__name__, *settings, *how, torch.ops.regionops._instruction_set()])
-    return measure(name, workload, options.seconds or 0.02, stock, regionops.enable if interface == "enable" else contextlib.nullcontext)
+    return measure(
+        name,
+        workload,
+        options.seconds or 0.02,
+        stock,
+        regionops.enable if interface == "enable" else contextlib.nullcontext,
+    )
 
 
 def _with_avx2(count: int, options: argparse.Namespace) -> list[Result]:
@@ -107,13 +121,17 @@ def _with_avx2(count: int, options: argparse.Namespace) -> list[Result]:
 
 
 def main(options: argparse.Namespace) -> int:
-    torch.ones(2**31, dtype=torch.uint8)  # Or a warm heap would grow, and fault, in the middle of a short timing.
+    if options.allocator == "warm":
+        torch.ones(2**31, dtype=torch.uint8)  # Or the heap would grow, and fault, in the middle of a short timing.
     own_set = torch.ops.regionops._instruction_set()
-    shared = options.sweep // 4 if own_set == "avx512" and options.device == "cpu" and _SET_VARIABLE not in os.environ else 0
+    shared = (
+        options.sweep // 4 if own_set == "avx512" and options.device == "cpu" and _SET_VARIABLE not in os.environ else 0
+    )
     results = _with_avx2(shared, options) if shared else []
     for number in range(options.sweep - shared):
         print(f"\r[{number + 1}/{options.sweep - shared}] {own_set}", end="", file=sys.stderr)
         results += _run(f"{options.seed} {own_set} {number}", options)
+    torch.set_num_threads(options.threads)
     print(file=sys.stderr)
     if options.json:
         print(json.dumps([dataclasses.asdict(result) for result in results]))
@@ -128,12 +146,26 @@ def summary(results: list[Result], shown: int = 12) -> str:
     far = sorted((r for r in results if r.ours > NOTICEABLE_MS), key=lambda r: r.floor / r.ours)
 
     def listed(some: list[Result]) -> str:
-        rows = ([report.figure(r.speed_up(r.stock), "x"), f"{r.ours / r.floor:.0f}", report.figure(r.ours), r.phase, r.case] for r in some[:shown])
+        rows = (
+            [report.figure(r.speed_up(r.stock), "x"), f"{r.ours / r.floor:.0f}", report.figure(r.ours), r.phase, r.case]
+            for r in some[:shown]
+        )
         return report.table(["over stock", "x floor", "ours ms", "phase", "case"], rows)
 
     lines = [f"{len(results)} timings, {len(ratios)} of which take stock PyTorch over {NOTICEABLE_MS * 1000:.0f} µs."]
     if ratios:
         slower = sum(ratio < 1 for ratio, _ in ratios)
-        lines[0] += f" Ours is slower in {slower} of those, and the median speed-up is {ratios[len(ratios) // 2][0]:.1f}x."
-    lines += ["", "Worst against stock PyTorch:", "", listed([r for _, r in ratios]), "", "Furthest from the floor:", "", listed(far)]
+        lines[0] += (
+            f" Ours is slower in {slower} of those, and the median speed-up is {ratios[len(ratios) // 2][0]:.1f}x."
+        )
+    lines += [
+        "",
+        "Worst against stock PyTorch:",
+        "",
+        listed([r for _, r in ratios]),
+        "",
+        "Furthest from the floor:",
+        "",
+        listed(far),
+    ]
     return "\n".join([*lines, *report.left_out(results)])

@@ -43,7 +43,9 @@ def _turn(call: Call, device: str, budget: float) -> list[float]:
     return times[1:] or times  # The first call finds the caches as another contender left them.
 
 
-def medians(calls: Mapping[str, Call], device: str, budget: float, ours_within: Context = nullcontext) -> dict[str, float]:
+def medians(
+    calls: Mapping[str, Call], device: str, budget: float, ours_within: Context = nullcontext
+) -> dict[str, float]:
     """Milliseconds. Contenders take turns, for about `budget` seconds each in all."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(ROUNDS):

@@ -20,7 +20,9 @@ class Setting:
 
     def noise(self, shape: Sequence[int]) -> Tensor:
         values = torch.randn(tuple(shape)).to(self.device, self.dtype)
-        return values.contiguous(memory_format=torch.channels_last) if self.channels_last and len(shape) == 4 else values
+        return (
+            values.contiguous(memory_format=torch.channels_last) if self.channels_last and len(shape) == 4 else values
+        )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,113 @@
+"""What the compiled libraries import, execute and compile to."""
+
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from regionops import _native
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / "build/cmake"
+
+
+def output_of(*command, **options):
+    return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+
+def require(condition, what):
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def compile_commands(target):
+    entries = json.loads((BUILD / "compile_commands.json").read_text())
+    return [shlex.split(entry["command"]) for entry in entries if f"/{target}.dir/" in entry["command"]]
+
+
+@pytest.mark.parametrize("name", ["regionops", "regionops_cuda"])
+def test_imports_only_the_stable_abi_and_exports_no_kernels(name):
+    require(_native.library_path(name), "nvcc")
+    imported = output_of("nm", "--dynamic", "--undefined-only", "--demangle", _native.library_path(name))
+    assert "aoti_torch_empty_strided" in imported
+    assert not re.findall(r".*\b(?:at|c10|torch|caffe2)::.*|.* (?:_?Py|Sleef).*", imported)
+    exported = output_of("nm", "--dynamic", "--defined-only", "--demangle", _native.library_path(name))
+    assert not re.findall(r".*(?:regionops|at::vec)::.*", exported)
+
+
+def test_a_cpp_program_calls_an_operator():
+    assert output_of(BUILD / "cpp_example", _native.library_path("regionops")).split() == ["15", "17", "27", "29"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="about x86")
+def test_runs_on_a_cpu_without_avx512():
+    require(shutil.which("valgrind"), "valgrind")
+    program = """
+import torch
+from catalog import SAMPLES
+from helpers import channels_last
+for sample in SAMPLES:
+    if sample.size != "medium" or "c17" in sample.name:
+        for dtype, arrange in ((torch.float, torch.clone), (torch.half, channels_last), (torch.double, torch.clone)):
+            features = [arrange(x).requires_grad_() for x in sample.features(dtype)]
+            sample(*features).sum().backward()
+print(torch.ops.regionops._instruction_set())
+"""
+    command = ["valgrind", "--tool=none", sys.executable, "-c", program]
+    assert output_of(*command, cwd=ROOT / "tests", env=os.environ | {"OMP_NUM_THREADS": "1"}).split() == ["avx2"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="built natively")
+def test_compiles_for_aarch64(tmp_path):
+    require(shutil.which("aarch64-linux-gnu-g++"), "a cross compiler")
+    commands = compile_commands("baseline") + compile_commands("regionops")
+    assert len(commands) > 15
+    for _, *arguments in commands:
+        arguments[arguments.index("-o") + 1] = tmp_path / "object.o"
+        output_of("aarch64-linux-gnu-g++", *arguments, "-fsyntax-only", cwd=BUILD)
+
+
+def test_cuda_kernels_do_not_spill(tmp_path):
+    require(_native.cuda_built, "nvcc")
+    spilling, kernels = set(), 0
+    for command in compile_commands("regionops_cuda"):
+        if not any("/ops/" in argument for argument in command):
+            continue
+        command = [argument for argument in command if not argument.startswith("--generate-code")]
+        command[command.index("-o") + 1] = tmp_path / "object.o"
+        log = subprocess.run(
+            [*command, "-arch=sm_90", "-Xptxas=-v"], cwd=BUILD, check=True, capture_output=True, text=True
+        ).stderr
+        for name, spilled in re.findall(r"Function properties for (\S+)\n.* (\d+) bytes spill stores", log):
+            kernels += 1
+            if int(spilled):
+                spilling.add(output_of("c++filt", name))
+    assert kernels > 100
+    # RoI Align's kernel for bins over 33 pixels long is the only one that may.
+    assert not {name for name in spilling if not re.search(r"PoolPatches<[^>]*true>", name)}
+
+
+@pytest.mark.parametrize(
+    ("setup", "message"),
+    [
+        (
+            "torch.__version__ = torch.torch_version.TorchVersion('2.9.1')",
+            "needs torch 2.10 or newer, but this is torch 2.9.1",
+        ),
+        ("os.environ['REGIONOPS_CPU'] = 'sse'", "REGIONOPS_CPU must be avx512, avx2 or baseline, but is 'sse'"),
+    ],
+)
+def test_a_wrong_environment_is_named(setup, message):
+    program = f"import os, torch; {setup}; import regionops; regionops.max_pool2d(torch.ones(1, 2, 2), 2)"
+    assert message in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+
+
+def test_ships_type_information():
+    assert (Path(_native.__file__).parent / "py.typed").exists()

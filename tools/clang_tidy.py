@@ -1,0 +1,50 @@
+"""Runs clang-tidy on every C++ and CUDA source once, given the CMake build folder."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+# Each source is checked as the first of these targets builds it. CUDA kernels are checked in their host form.
+TARGETS = [
+    "avx512",
+    "baseline",
+    "regionops",
+    "core",
+    "cuda_on_host_thread",
+    "host_runtime",
+    "cuda_operators",
+    "cpp_example",
+    "test_sources",
+]
+
+
+def main(build: Path) -> int:
+    chosen: dict[str, dict[str, str]] = {}
+    entries = json.loads((build / "compile_commands.json").read_text())
+    for target in TARGETS:
+        for entry in entries:
+            if f"/{target}.dir/" in entry["command"]:
+                entry["command"] = re.sub(r" -Wno-maybe-uninitialized| -fsanitize=\S+", "", entry["command"])
+                entry["command"] += " -Wno-bitwise-instead-of-logical"
+                chosen.setdefault(entry["file"], entry)
+    folder = build / "clang-tidy"
+    folder.mkdir(exist_ok=True)
+    (folder / "compile_commands.json").write_text(json.dumps(list(chosen.values())))
+
+    def check(source: str) -> bool:
+        result = subprocess.run(["clang-tidy", "--quiet", "-p", folder, source], capture_output=True, text=True)
+        print(result.stdout, end="")
+        return result.returncode == 0
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        passed = list(pool.map(check, chosen))
+    print(f"clang-tidy: {sum(passed)} of {len(passed)} sources are clean")
+    return int(not all(passed))
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))
