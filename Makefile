@@ -85,7 +85,7 @@ gpu-check:
 	PYTHON=$(PYTHON) tools/gpu_check.sh
 
 fuzz: .venv/ready
-	cmake -S . -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=$(FUZZ_CXX) -DCMAKE_BUILD_TYPE=Release \
+	cmake -S . -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=$(FUZZ_CXX) -DCMAKE_BUILD_TYPE=None \
 		-DPython_EXECUTABLE=$(BIN)/python -DREGIONOPS_CUDA=OFF -DREGIONOPS_TESTS=ON -DREGIONOPS_FUZZ=ON
 	cmake --build build/fuzz --target fuzz
 	mkdir -p build/fuzz/corpus

@@ -3,9 +3,10 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <fuzzer/FuzzedDataProvider.h>
 
+#include <bit>
 #include <limits>
+#include <span>
 
 namespace {
 
@@ -26,11 +27,17 @@ class Fuzzer {
  private:
   template <class T>
   T pick(std::initializer_list<T> options) {
-    return bytes_.PickValueInArray(options);
+    return options.begin()[between(0, std::ssize(options) - 1)];
   }
-  bool flag() { return bytes_.ConsumeBool(); }
-  bool rarely() { return bytes_.ConsumeIntegral<uint8_t>() >= 250; }
-  int64_t between(int64_t low, int64_t high) { return bytes_.ConsumeIntegralInRange(low, high); }
+  bool flag() { return between(0, 1) == 1; }
+  bool rarely() { return between(0, 255) >= 252; }
+  int64_t between(int64_t low, int64_t high) {
+    uint64_t bits = 0;
+    for (int64_t range = high - low; range > 0 && !bytes_.empty(); range >>= 8, bytes_ = bytes_.subspan(1)) {
+      bits = bits << 8 | bytes_[0];
+    }
+    return low + int64_t(bits % uint64_t(std::max<int64_t>(high - low + 1, 1)));
+  }
   int64_t number(int64_t low, int64_t high) {
     return rarely() ? pick<int64_t>({-1, 0, INT64_MIN, INT64_MAX, int64_t{1} << 31, int64_t{1} << 62})
                     : between(low, high);
@@ -45,7 +52,7 @@ class Fuzzer {
     if (rarely())
       return pick(
           {kInfinity, -kInfinity, kInfinity - kInfinity, 3e38, -3e38, 1e300, -1e300, 1e-40, 1e9, -1e9});
-    return rarely() ? bytes_.ConsumeFloatingPoint<float>() : double(between(-40, 215)) / 4;
+    return rarely() ? std::bit_cast<float>(uint32_t(between(0, UINT32_MAX))) : double(between(-40, 215)) / 4;
   }
   double scale() { return flag() ? real() : 1.0; }
 
@@ -188,7 +195,7 @@ class Fuzzer {
          lists);
   }
 
-  FuzzedDataProvider bytes_;
+  std::span<const uint8_t> bytes_;
   at::ScalarType dtype_ = at::kFloat;
 };
 

@@ -93,6 +93,7 @@ at::Tensor on_host(const at::Tensor& tensor) {
                        tensor.options().device(at::kCPU));
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the signature is ATen's.
 const at::Tensor& resize_in_place(const at::Tensor& self, at::IntArrayRef size,
                                   std::optional<at::MemoryFormat> format) {
   if (self.sizes() == size && !format) return self;
@@ -101,6 +102,8 @@ const at::Tensor& resize_in_place(const at::Tensor& self, at::IntArrayRef size,
   self.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides(), 0);
   return self;
 }
+
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 thread_local bool in_fallback = false;
 

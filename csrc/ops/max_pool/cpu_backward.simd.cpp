@@ -193,7 +193,8 @@ template <class T>
   int64_t since_step = 0;
   for (int64_t oy = outputs.begin; oy < outputs.end; ++oy) {
     for (int64_t ox = 0; ox < job.x.outputs; ++ox, plane.pixels += depth, plane.grads += depth) {
-      if ((since_step += depth) >= kStepNumbers) ahead.step(), since_step = 0;
+      since_step += depth;
+      if (since_step >= kStepNumbers) ahead.step(), since_step = 0;
       const Range down = job.y.taps(oy), across = job.x.taps(ox);
       partition<T, 4>(depth, [&](auto group) INLINE_LAMBDA {
         Values<decltype(group)> named, grads;
