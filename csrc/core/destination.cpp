@@ -65,11 +65,6 @@ void Destination::check_overlap() const {
 
 const Tensor& Destination::open() {
   if (out_ != nullptr && !has_shape(*out_, form_.sizes)) {
-    if (out_->numel() > 0) {
-      std::ostringstream warning;
-      warning << name_ << " was resized from " << shape_of(*out_) << " to " << ListOf{form_.sizes};
-      aoti_torch_warn(__func__, __FILE__, __LINE__, warning.str().c_str());
-    }
     resize(*out_, form_.sizes, form_.channels_last);
     check_overlap();
   }

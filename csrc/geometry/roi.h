@@ -19,7 +19,7 @@ class BinAxis {
 
   // Samples outside [low, low + span] are known to miss the map.
   HOST_DEVICE BinAxis(T start, T extent, int bins, int sampling_ratio, T low, T span)
-      : start_(start), bin_(extent / T(bins)), low_(low) {
+      : start_(start), bin_(extent / T(greater(bins, 1))), low_(low) {
     grid_ = sampling_ratio > 0 ? T(sampling_ratio) : greater(T(0), std::ceil(bin_));
     const T enough = std::ceil(span / (bin_ / grid_)) + 4;
     shortened_ = sampling_ratio <= 0 && grid_ > enough;

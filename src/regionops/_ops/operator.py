@@ -4,6 +4,7 @@ Every operator is linear in its first argument, the features, at least once a ma
 So its forward-mode derivative is itself, its gradient is its transpose, and higher orders follow.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -97,6 +98,16 @@ class Into(Operator):
             )
         self.compute(*args)
         torch.autograd.graph.increment_version(written)
+
+    def compute(self, *args: Any) -> None:
+        # Here, as a warning from C++ does not reach Python in every version of torch.
+        before = [(out, out.shape) for out in args[-self._outputs :] if out.numel() > 0]
+        super().compute(*args)
+        for out, shape in before:
+            if out.shape != shape:
+                warnings.warn(
+                    f"An output with elements was resized from {list(shape)} to {list(out.shape)}", stacklevel=2
+                )
 
 
 class Linear(Operator):
