@@ -1,6 +1,7 @@
 """Runs the benchmarks and writes docs/performance.md and its chart. Leave the machine otherwise idle."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -41,7 +42,7 @@ times drift there by up to 2x, and the floor most of all.
 `regionops bench` tells glibc to keep freed memory, as ONNX Runtime and OpenVINO do with their own buffers.
 
 {warm}
-
+{mmcv}
 ## With the stock allocator
 
 `regionops bench --allocator stock`. glibc maps every result over 32 MiB afresh, and the page faults then take most of
@@ -66,11 +67,16 @@ set and interface. {sweep}
 
 {cases}
 """
+MMCV = """
+mmcv's compiled operators need an environment of their own, here with torch {torch}, whose Python is `MMCV_PYTHON`:
+
+{table}
+"""
 SEED = 2027
 
 
-def bench(*arguments: str) -> Any:
-    command = [sys.executable, "-m", "regionops", "bench", "--json", *arguments]
+def bench(*arguments: str, python: str = sys.executable) -> Any:
+    command = [python, "-m", "regionops", "bench", "--json", *arguments]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -98,12 +104,18 @@ def section(results: list[Result], columns: int) -> str:
 
 
 def main() -> None:
-    runs = [bench("--allocator", allocator, "--seconds", "0.3") for allocator in ("warm", "stock")]
+    runs = [bench("--allocator", allocator, "--seconds", "0.25") for allocator in ("warm", "stock")]
     warm, stock = ([Result(**fields) for fields in run["results"]] for run in runs)
     header, *models = bench("--models")
     random_cases = [Result(**fields) for fields in bench("--sweep", "--seed", str(SEED))]
     cases = [[case.name, " ".join(f"{name}={value}" for name, value in case.settings().items())] for case in CASES]
     chart(warm)
+    mmcv = ""
+    if python := os.environ.get("MMCV_PYTHON"):
+        run = bench("roi-max", "roi-rotated", python=python)
+        mmcv = MMCV.format(
+            **run["system"], table=section([Result(**fields) for fields in run["results"]], len(report.HEADER))
+        )
     parts = {
         "warm": section(warm, len(report.HEADER)),
         "stock": section(stock, len(report.HEADER) - 1),
@@ -111,7 +123,7 @@ def main() -> None:
         "sweep": sweep.summary(random_cases, 8),
         "cases": report.table(["case", "options"], cases),
     }
-    (DOCS / "performance.md").write_text(PAGE.format(**runs[0]["system"], **parts, seed=SEED))
+    (DOCS / "performance.md").write_text(PAGE.format(**runs[0]["system"], **parts, mmcv=mmcv, seed=SEED))
 
 
 if __name__ == "__main__":

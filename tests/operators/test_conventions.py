@@ -182,6 +182,12 @@ def test_points_in_boxes(sizes, box):
     assert_same(flags, (expected.sum(1) == 0).int())
 
 
+def test_samples_may_have_any_numbers():
+    numbers = tensor([2**63 - 1, -(2**63)], torch.int64)
+    rois, pts = tensor([[0, 0, 0, 1, 1, 1, 0]] * 2), tensor([[0, 0, 0.5]] * 2)
+    assert regionops.roi_voxelize(rois, pts, 1, roi_batch=numbers, pts_batch=numbers.flip(0)).points.tolist() == [1, 0]
+
+
 @pytest.mark.parametrize("cap", [None, 3])
 def test_voxels_of_a_batch(cap):
     rois, pts = scene("batch", 12, 1500, 2.0)

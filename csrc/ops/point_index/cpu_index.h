@@ -135,7 +135,7 @@ class PointIndex {
     }
     const Samples samples = scene_.point_samples;
     const int64_t sample = scene_.box_samples[r];
-    const Range own{sample * samples.run, (sample + 1) * samples.run};
+    const Range own = samples.listed != nullptr ? Range{} : block_of(scene_.point_count, samples.run, sample);
     std::array<int, kChunk> inside;
     int found = 0;
     for (int i = 0; i < kChunk; ++i) inside[found] = i, found += flags[i] & int(i < count);

@@ -28,6 +28,8 @@ class Lists {
     }
     require(dense_size.size() == 4 && *std::min_element(dense_size.begin(), dense_size.end()) >= 0,
             "dense_size must be [R, X, Y, Z], but got ", ListOf{dense_size});
+    require(double(dense_size[1]) * double(dense_size[2]) * double(dense_size[3]) < 0x1p60,
+            "a box must have fewer than 2^60 voxels, but dense_size is ", ListOf{dense_size});
     job_.coords =
         hold<int32_t>("coords", *coords, DType::int32, {job_.voxels, 4}, "[M, 4], a row for each voxel");
     job_.dense = true;
