@@ -10,6 +10,7 @@ FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 1200
 
 export PATH := $(BIN):$(PATH)
+unexport MAKEFLAGS  # ninja would look for a job server in it.
 export OMP_WAIT_POLICY ?= $(if $(filter test% ci sanitize% lint,$(MAKECMDGOALS)),passive)
 ifeq ($(OMP_WAIT_POLICY),)
 unexport OMP_WAIT_POLICY
