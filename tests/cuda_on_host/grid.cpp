@@ -53,7 +53,7 @@ struct Grid {
   Barrier block_barrier;
   std::array<Barrier, kMostThreads / kWarp> warp_barriers;
   char started = 0, finished = 0;
-  std::mt19937 random;
+  std::mt19937 random;  // Unseeded, so that a failure repeats.
   std::mutex mutex;
 } grid;
 
