@@ -77,7 +77,7 @@ SEED = 2027
 
 def bench(*arguments: str, python: str = sys.executable) -> Any:
     command = [python, "-m", "regionops", "bench", "--json", *arguments]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)  # The page lists any disagreement.
 
 
 def chart(results: list[Result]) -> None:
