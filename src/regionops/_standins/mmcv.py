@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._ops import border_align, point_cloud, roi_align
 from .._ops.forms import Ints, as_list, choice
-from .patches import Patches, is_supplied, takes_over
+from .patches import Patches, either, is_supplied
 
 REPLACES = "RoIAlign, RoIAlignRotated, BorderAlign, RoIAwarePool3d, RoIPointPool3d and points_in_boxes_*"
 
@@ -97,18 +97,17 @@ def install(patches: Patches) -> None:
     def patch(ops: ModuleType) -> None:
         compiled = not is_supplied(sys.modules["mmcv.ops.roi_align"].ext_module)
 
-        def either(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                first = args[0] if args else next(iter(kwargs.values()))
-                return (ours if not compiled or takes_over(first) else original)(*args, **kwargs)
+        def stand_in_for(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+            # Always a new object: undoing finds it by identity, and must not find our public functions.
+            return either(ours, original if compiled else ours)
 
-            return call
-
-        replacements = [(getattr(ops, name), either(ours, getattr(ops, name))) for name, ours in _FUNCTIONS.items()]
+        replacements = [
+            (getattr(ops, name), stand_in_for(ours, getattr(ops, name))) for name, ours in _FUNCTIONS.items()
+        ]
         for name, (class_name, ours) in _AUTOGRAD_FUNCTIONS.items():
             module = sys.modules[f"mmcv.ops.{name}"]
             function = getattr(module, class_name)
-            stand_in = either(ours, function.apply)
+            stand_in = stand_in_for(ours, function.apply)
             patches.set(function, "apply", staticmethod(stand_in))
             if hasattr(module, name):
                 replacements.append((getattr(module, name), stand_in))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._ops import point_cloud
 from .mmcv import mode_named
-from .patches import Patches, is_supplied, takes_over
+from .patches import Patches, either, is_supplied
 
 REPLACES = "roiaware_pool3d_cuda"
 
@@ -81,9 +81,6 @@ _FUNCTIONS: tuple[Callable[..., int], ...] = (forward, backward, points_in_boxes
 
 
 def install(patches: Patches) -> None:
-    def either(ours: Callable[..., int], original: Callable[..., int]) -> Callable[..., int]:
-        return lambda *args: (ours if takes_over(args[0]) else original)(*args)
-
     def patch(module: ModuleType) -> None:
         for ours in _FUNCTIONS:
             name = ours.__name__

@@ -23,6 +23,16 @@ def takes_over(tensor: Tensor) -> bool:
     return tensor.is_cpu or (cuda_loaded and tensor.is_cuda and torch.are_deterministic_algorithms_enabled())
 
 
+def either(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Ours where it takes over on the first argument, and the original elsewhere."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else next(iter(kwargs.values()))
+        return (ours if takes_over(first) else original)(*args, **kwargs)
+
+    return call
+
+
 def _rebind(replacements: Sequence[tuple[Any, Any]]) -> None:
     by_identity = {id(old): new for old, new in replacements}
     for name, module in list(sys.modules.items()):
