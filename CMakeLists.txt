@@ -32,7 +32,7 @@ target_compile_options(common INTERFACE
 set(STABLE_ABI TORCH_TARGET_VERSION=0x020a000000000000)
 file(GLOB OPERATORS CONFIGURE_DEPENDS csrc/ops/*/operators.cpp)
 file(GLOB_RECURSE SIMD_SOURCES CONFIGURE_DEPENDS csrc/*.simd.cpp)
-file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS csrc/ops/*/*.cu)
+file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS csrc/ops/*/*.cu csrc/cuda/channels_last.cu)
 
 add_library(core OBJECT csrc/core/destination.cpp csrc/core/tensor.cpp)
 target_compile_definitions(core PUBLIC ${STABLE_ABI})

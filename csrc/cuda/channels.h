@@ -5,12 +5,28 @@
 #include <cmath>
 
 #include "core/view.h"
-#include "cuda/launch.h"
+#include "cuda/divisor.h"
 
 namespace regionops::cuda {
 
-// Channels of one pixel, `stride` apart. Only the first `count` exist.
-template <int Width>
+// As many of `Width` adjacent values as one access of up to 16 bytes moves.
+template <class E, int Width = 16>
+struct alignas(lesser<int>(Width * sizeof(E), 16)) Pack {
+  static constexpr int kSize = lesser<int>(Width, 16 / sizeof(E));
+  E values[kSize];
+};
+
+// Calls `body` with a pointer of the buffer's own integer type.
+template <class Body>
+DEVICE void with_integers(Buffer buffer, Body&& body) {
+  if (buffer.dtype == DType::uint8) return body(buffer.as<uint8_t>());
+  if (buffer.dtype == DType::int64) return body(buffer.as<int64_t>());
+  buffer.dtype == DType::int32 ? body(buffer.as<int32_t>()) : body(buffer.as<int16_t>());
+}
+
+// Channels of one pixel, `stride` apart. Only the first `count` exist. If `Packed`, they are known to be
+// adjacent, aligned and all there.
+template <int Width, bool Packed = false>
 struct Channels {
   int64_t stride;
   int count;
@@ -18,34 +34,40 @@ struct Channels {
   // Calls `use(r, value)` for each channel, with 0 for those that do not exist.
   template <class E, class Use>
   DEVICE void read(const E* from, Use&& use) const {
-    if (is_packed(from)) {
+    if constexpr (Packed) {
 #pragma unroll
-      for (int first = 0; first < Width; first += kPacked<E>) {
-        const Packed<E> packed = *reinterpret_cast<const Packed<E>*>(from + first);
+      for (int first = 0; first < Width; first += Pack<E, Width>::kSize) {
+        const auto pack = *reinterpret_cast<const Pack<E, Width>*>(from + first);
 #pragma unroll
-        for (int r = 0; r < kPacked<E>; ++r) use(first + r, packed.values[r]);
+        for (int r = 0; r < pack.kSize; ++r) use(first + r, pack.values[r]);
       }
-      return;
-    }
+    } else {
 #pragma unroll
-    for (int r = 0; r < Width; ++r) use(r, r < count ? from[r * stride] : E(0));
+      for (int r = 0; r < Width; ++r) use(r, r < count ? from[r * stride] : E{});
+    }
+  }
+
+  template <class E>
+  DEVICE void load(E (&values)[Width], const E* from) const {
+    read(from, [&](int r, E value) { values[r] = value; });
   }
 
   template <class E, class V>
   DEVICE void write(E* to, const V (&values)[Width]) const {
-    if (is_packed(to)) {
+    using Run = Pack<E, Width>;
+    if (Packed || (stride == 1 && count == Width && reinterpret_cast<uintptr_t>(to) % sizeof(Run) == 0)) {
 #pragma unroll
-      for (int first = 0; first < Width; first += kPacked<E>) {
-        Packed<E> packed;
+      for (int first = 0; first < Width; first += Run::kSize) {
+        Run pack;
 #pragma unroll
-        for (int r = 0; r < kPacked<E>; ++r) packed.values[r] = static_cast<E>(values[first + r]);
-        *reinterpret_cast<Packed<E>*>(to + first) = packed;
+        for (int r = 0; r < Run::kSize; ++r) pack.values[r] = static_cast<E>(values[first + r]);
+        *reinterpret_cast<Run*>(to + first) = pack;
       }
-      return;
-    }
+    } else {
 #pragma unroll
-    for (int r = 0; r < Width; ++r) {
-      if (r < count) to[r * stride] = static_cast<E>(values[r]);
+      for (int r = 0; r < Width; ++r) {
+        if (r < count) to[r * stride] = static_cast<E>(values[r]);
+      }
     }
   }
 
@@ -65,33 +87,34 @@ struct Channels {
   DEVICE void write_indices(Buffer to, const int (&values)[Width]) const {
     with_integers(to, [&](auto* typed) { write(typed, values); });
   }
-
- private:
-  // Adjacent channels move in accesses of up to 16 bytes.
-  template <class E>
-  static constexpr int kPacked = lesser<int>(Width, 16 / sizeof(E));
-
-  template <class E>
-  struct alignas(kPacked<E> * sizeof(E)) Packed {
-    E values[kPacked<E>];
-  };
-
-  template <class E>
-  DEVICE bool is_packed(const E* at) const {
-    return stride == 1 && count == Width && reinterpret_cast<uintptr_t>(at) % sizeof(Packed<E>) == 0;
-  }
-
-  template <class Body>
-  DEVICE static void with_integers(Buffer buffer, Body&& body) {
-    if (buffer.dtype == DType::uint8) return body(buffer.as<uint8_t>());
-    if (buffer.dtype == DType::int64) return body(buffer.as<int64_t>());
-    buffer.dtype == DType::int32 ? body(buffer.as<int32_t>()) : body(buffer.as<int16_t>());
-  }
 };
 
-template <int Width>
-DEVICE Channels<Width> channels_of(const Image& image, int64_t first, int64_t end) {
-  return {image.channel_stride(), int(lesser<int64_t>(Width, end - first))};
+template <int Width, bool Packed = false>
+DEVICE Channels<Width, Packed> channels_of(const Image& image, int64_t first, int64_t end) {
+  return {uint32_t(image.channel_stride()), int(lesser<int64_t>(Width, end - first))};
+}
+
+// Whether every run of `width` channels can be read as Packed.
+inline bool can_pack(const Image& image, int width) {
+  return !image.present() || (image.channels_last && image.channels % width == 0 &&
+                              reinterpret_cast<uintptr_t>(image.data) % 16 == 0);
+}
+
+// Calls `body.template operator()<Packed>()`. Where any of the `Reals` is float64 there is no packed kernel.
+template <class... Reals, class Body>
+void dispatch_packing(bool packed, Body&& body) {
+  if constexpr (((sizeof(Reals) < 8) && ...)) {
+    if (packed) return body.template operator()<true>();
+  }
+  body.template operator()<false>();
+}
+
+// How many neighbouring threads take neighbouring runs of `width` channels, as a power of two: enough for a
+// cache line.
+inline int lane_bits(const Image& image, int64_t channels, int width) {
+  if (!image.channels_last) return 0;
+  const int64_t runs = lesser(ceil_div(channels, width), 128 / (width * size_of(image.dtype)));
+  return int(std::bit_width(uint64_t(greater<int64_t>(runs, 1) - 1)));
 }
 
 template <class T, int Width>
@@ -100,8 +123,44 @@ DEVICE void fill(T (&values)[Width], T value) {
   for (int r = 0; r < Width; ++r) values[r] = value;
 }
 
+template <class S, class T, int Width>
+DEVICE void add_scaled(T (&sums)[Width], T weight, const S (&values)[Width]) {
+#pragma unroll
+  for (int r = 0; r < Width; ++r) sums[r] = std::fma(weight, static_cast<T>(values[r]), sums[r]);
+}
+
+// `Count` runs of channels in shared memory, laid out so that neighbouring runs fall in different banks.
+template <class T, int Width, int Count>
+class SharedRuns {
+ public:
+  DEVICE void store(int run, const T (&values)[Width]) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      Pack<T> pack;
+#pragma unroll
+      for (int r = 0; r < kSize; ++r) pack.values[r] = values[part * kSize + r];
+      packs_[part][run] = pack;
+    }
+  }
+
+  DEVICE void add(T (&sums)[Width], T weight, int run) const {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const Pack<T> pack = packs_[part][run];
+#pragma unroll
+      for (int r = 0; r < kSize; ++r)
+        sums[part * kSize + r] = std::fma(weight, pack.values[r], sums[part * kSize + r]);
+    }
+  }
+
+ private:
+  static constexpr int kSize = Pack<T>::kSize, kParts = Width / kSize;
+  Pack<T> packs_[kParts][Count];
+};
+
 struct Place {
-  int64_t n, channel, pixel, y, x;
+  int64_t n, channel;
+  int pixel, y, x;
 };
 
 // Neighbouring threads are neighbours in the memory of the image.
@@ -114,9 +173,8 @@ struct EachPixel {
   DEVICE void operator()(int64_t i) const {
     const auto [outer, inner] = (channels_last ? groups : pixels).divide(i);
     const auto [n, middle] = (channels_last ? pixels : groups).divide(outer);
-    const int64_t pixel = channels_last ? middle : inner, group = channels_last ? inner : middle;
-    const auto [y, x] = width.divide(pixel);
-    kernel(Place{n, group * Kernel::kWidth, pixel, y, x});
+    const int pixel = int(channels_last ? middle : inner), y = width.quotient(pixel);
+    kernel(Place{n, (channels_last ? inner : middle) * Kernel::kWidth, pixel, y, pixel - y * int(width.value())});
   }
 };
 
@@ -128,44 +186,5 @@ void for_each_pixel(const Image& image, const Kernel& kernel) {
                  EachPixel<Kernel>{kernel, Divisor(groups), Divisor(image.pixels()), Divisor(image.width),
                                    image.channels_last});
 }
-
-// E is any type of the right size.
-template <class E>
-struct CopyImage {
-  static constexpr int kWidth = 32 / sizeof(E);  // A whole sector of memory.
-  Image from, to;
-
-  DEVICE void operator()(Place at) const {
-    E values[kWidth];
-    channels_of<kWidth>(from, at.channel, from.channels)
-        .read(from.as<const E>() + from.offset(at.n, at.channel, at.pixel),
-              [&](int r, E value) { values[r] = value; });
-    channels_of<kWidth>(to, at.channel, to.channels)
-        .write(to.as<E>() + to.offset(at.n, at.channel, at.pixel), values);
-  }
-};
-
-// The image itself if its channels are adjacent already, otherwise a copy in which they are.
-class ChannelsLast {
- public:
-  explicit ChannelsLast(const Image& image)
-      : needed_(image.present() && !image.channels_last && image.channels > 1),
-        memory_(needed_ ? image.numel() * size_of(image.dtype) : 0),
-        image_(image) {
-    if (!needed_) return;
-    image_.data = memory_.get();
-    image_.channels_last = true;
-    constexpr DType kBySize[] = {DType::uint8, DType::int16, DType::int32, DType::int64};
-    dispatch_integer(kBySize[std::countr_zero(uint64_t(size_of(image.dtype)))],
-                     [&]<class E>() { for_each_pixel(image, CopyImage<E>{image, image_}); });
-  }
-
-  const Image& operator*() const { return image_; }
-
- private:
-  bool needed_;
-  Workspace<char> memory_;
-  Image image_;
-};
 
 }  // namespace regionops::cuda

@@ -1,124 +1,216 @@
-// Gradients without atomics. A block owns a tile of a map and some of its channels, finds the regions that
-// touch it, adds them in their sorted order and writes the tile once, zeros included.
+// Gradients without atomics. A block owns a tile of a map, and each of its threads one channel. It adds the
+// regions that touch the tile in a fixed order, and writes the tile once, zeros included.
 #pragma once
 
+#include <span>
+
 #include "cuda/channels.h"
-#include "geometry/linear.h"
+#include "cuda/region_index.h"
 
 namespace regionops::cuda {
 
-struct Footprint {
-  int64_t map;  // Which image of which level, or part of one.
-  Reach reach;
+#ifndef TW
+#define TW 8
+#endif
+inline constexpr int kTileChannels = RegionIndex::kThreads, kTileWidth = TW;
+
+template <class T>
+inline constexpr int kTileHeight = 256 / sizeof(T) / kTileWidth;
+
+template <class T>
+using TileSums = T[kTileHeight<T>][kTileWidth];
+
+struct Tile {
+  int level;
+  Footprint footprint;
+  int64_t channel;  // Of the first thread.
+  int64_t target;   // The offset of that channel in the level's tensor.
+  int share, shares;
+  int64_t partial;  // The number of this share among all that need adding up.
 };
 
-// Regions in order of map, then of top row, then of number.
-struct RegionIndex {
-  struct Extent {
-    int top, bottom, left, right;
+// Numbers the tiles of up to `Levels` tensors. An image is `parts` maps, each with a run of its channels. Where
+// tiles are few and regions many, several blocks share a tile's regions.
+template <int Levels>
+class MapTiles {
+ public:
+  MapTiles(std::span<const Image> levels, int parts, int tile_height, int64_t regions)
+      : parts_(parts), channels_(levels[0].channels / parts), channel_blocks_(ceil_div(channels_, kTileChannels)),
+        maps_(levels[0].batch * parts), level_count_(int(levels.size())), tile_height_(tile_height) {
+    constexpr int64_t kLeastRegions = 8;  // On a map, for each share.
+    const int64_t most_shares = clamped<int64_t>(regions / greater<int64_t>(1, kLeastRegions * maps()), 1, 64);
+    for (int i = 0; i < level_count_; ++i) {
+      const Image& image = levels[i];
+      const int64_t across = ceil_div(image.width, kTileWidth), down = ceil_div(image.height, tile_height);
+      const int64_t tiles = maps_ * down * across * channel_blocks_.value();
+      const int64_t shares = clamped<int64_t>(TUNE(5, 2) * kBusyBlocks / greater<int64_t>(tiles, 1), 1, most_shares);
+      levels_[i] = {image, Divisor(across), Divisor(down), Divisor(shares), tiles * shares};
+      rows_ = greater(rows_, image.height);
+      blocks_ += tiles * shares;
+      if (shares > 1) partials_ += tiles * shares;
+    }
+  }
+
+  int64_t maps() const { return maps_ * level_count_; }
+  int64_t rows() const { return rows_; }
+  int64_t blocks() const { return blocks_; }
+  int64_t partials() const { return partials_; }
+  DEVICE int64_t channels() const { return channels_; }
+  DEVICE const Image& image(int level) const { return levels_[level].image; }
+
+  // With `only_shared`, blocks that have a tile to themselves are not counted.
+  DEVICE Tile tile(int64_t block, bool only_shared) const {
+    // Coarse levels have the longest lists, so they start first.
+    int number = Levels == 1 ? 0 : level_count_ - 1;
+    int64_t partials = 0;
+    for (; number > 0; --number) {
+      const Level& level = levels_[number];
+      if (only_shared && level.shares.value() == 1) continue;
+      if (block < level.blocks) break;
+      block -= level.blocks;
+      if (level.shares.value() > 1) partials += level.blocks;
+    }
+    const Level& level = levels_[number];
+    const auto [piece, share] = level.shares.divide(block);
+    const auto [square, channel_block] = channel_blocks_.divide(piece);
+    const auto [strip, column] = level.across.divide(square);
+    const auto [map, row] = level.down.divide(strip);
+    const auto [n, part] = parts_.divide(map);
+    const Reach reach{block_of(level.image.height, tile_height_, row), block_of(level.image.width, kTileWidth, column)};
+    const int64_t channel = channel_block * kTileChannels;
+    return {number, {number * maps_ + map, reach}, channel, level.image.offset(n, part * channels_ + channel, 0),
+            int(share), int(level.shares.value()), partials + block};
+  }
+
+ private:
+  struct Level {
+    Image image;
+    Divisor across, down, shares;
+    int64_t blocks;
   };
 
-  Pairs sorted;
-  const Extent* extents;
-  const int* tallest;
-  int64_t count, rows;  // No map has more rows.
+  Level levels_[Levels];
+  Divisor parts_;
+  int64_t channels_;
+  Divisor channel_blocks_;
+  int64_t maps_, rows_ = 0, blocks_ = 0, partials_ = 0;
+  int level_count_, tile_height_;
+};
 
-  template <int Threads>
-  using List = SharedList<int64_t, Threads>;
+// Where channels are planes, each warp turns its sums in shared memory, so that its lanes write neighbours.
+template <class S>
+class TileWriter {
+ public:
+  using T = Acc<S>;
+  static constexpr int kHeight = kTileHeight<T>;
 
-  // Calls `visit(count)` in all threads, each time `list` holds more of the regions that touch `tile`.
-  template <int Threads, class Visit>
-  DEVICE void for_each_list(const Footprint& tile, int thread, List<Threads>& list, Visit&& visit) const {
-    const auto first_from = [&](int64_t row) {
-      return partition_point({0, count},
-                             [&](int64_t i) { return int64_t(sorted.keys[i]) < tile.map * rows + row; });
+  DEVICE void write(const Image& image, const Tile& tile, int channels, int thread, const TileSums<T>& sums) {
+    const auto [rows, columns] = tile.footprint.reach;
+    const int height = int(rows.size()), width = int(columns.size());
+    S* corner = image.as<S>() + tile.target + (rows.begin * image.width + columns.begin) * image.pixel_stride();
+    if (image.channels_last) {
+      if (thread >= channels) return;
+#pragma unroll
+      for (int y = 0; y < kHeight; ++y) {
+        if (y < height) Channels<kTileWidth>{image.channels, width}.write(corner + y * image.width * image.channels + thread, sums[y]);
+      }
+      return;
+    }
+    const int lane = thread % kWarp, first = thread - lane, count = lesser(kWarp, channels - first);
+    if (count <= 0) return;
+#pragma unroll
+    for (int top = 0; top < kHeight; top += kWarp / kTileWidth) {
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kWarp; ++i) turned_[thread][i] = sums[top + i / kTileWidth][i % kTileWidth];
+      __syncwarp();
+      const int y = top + lane / kTileWidth, x = lane % kTileWidth;
+      if (y >= height || x >= width) continue;
+      S* target = corner + first * image.pixels() + y * image.width + x;
+#pragma unroll 8
+      for (int c = 0; c < count; ++c, target += image.pixels()) *target = static_cast<S>(turned_[first + c][lane]);
+    }
+  }
+
+ private:
+  T turned_[kTileChannels][kWarp + 1];
+};
+
+// `Regions` has a `Shared` type, `footprint(i)`, and `gather(tile, thread, shared, sums, for_each_list)`.
+template <class S, class Regions>
+struct GatherTiles {
+  using T = Acc<S>;
+  static constexpr int kThreads = kTileChannels, kLeastBlocks = Regions::kLeastBlocks;
+
+  struct Shared {
+    RegionIndex::Shared index;
+    union {
+      typename Regions::Shared regions;
+      TileWriter<S> writer;
     };
-    const int64_t begin = first_from(greater<int64_t>(0, tile.reach.rows.begin - *tallest));
-    const int64_t end = first_from(tile.reach.rows.end);
-    for (int64_t first = begin; first < end; first += Threads) {
-      const int64_t region = first + thread < end ? int64_t(sorted.values[first + thread]) : -1;
-      const Extent extent = region >= 0 ? extents[region] : Extent{};
-      visit(list.fill(thread, tile.reach.meets({{extent.top, extent.bottom}, {extent.left, extent.right}}),
-                      region));
+  };
+
+  Regions regions;
+  RegionIndex index;
+  MapTiles<Regions::kLevels> tiles;
+  T* partials;  // [shares, pixels, channels]
+
+  DEVICE void operator()(int64_t block, int thread, Shared& shared) const {
+    const Tile tile = tiles.tile(block, false);
+    const int channels = int(lesser<int64_t>(kThreads, tiles.channels() - tile.channel));
+    TileSums<T> sums = {};
+    regions.gather(tile, thread < channels, thread, shared.regions, sums, [&](auto&& visit) {
+      index.for_each_list(tile.footprint, tile.share, tile.shares, thread, shared.index, visit);
+    });
+    if (tile.shares == 1) {
+      __syncthreads();
+      return shared.writer.write(tiles.image(tile.level), tile, channels, thread, sums);
+    }
+    T* target = partials + tile.partial * kTileHeight<T> * kTileWidth * kThreads + thread;
+#pragma unroll
+    for (int y = 0; y < kTileHeight<T>; ++y)
+      Channels<kTileWidth>{kThreads, thread < channels ? kTileWidth : 0}.write(target + y * kTileWidth * kThreads, sums[y]);
+  }
+};
+
+// The block of each share adds up some of the tile's pixels.
+template <class S, int Levels>
+struct AddShares {
+  using T = Acc<S>;
+  static constexpr int kThreads = 256, kPixels = kTileHeight<T> * kTileWidth;
+  struct Shared {};
+
+  MapTiles<Levels> tiles;
+  const T* partials;
+
+  DEVICE void operator()(int64_t block, int thread, Shared& /*shared*/) const {
+    const Tile tile = tiles.tile(block, true);
+    const Image& image = tiles.image(tile.level);
+    const auto [rows, columns] = tile.footprint.reach;
+    const T* first = partials + (tile.partial - tile.share) * kPixels * kTileChannels;
+    for (int i = tile.share * kThreads + thread; i < kPixels * kTileChannels; i += tile.shares * kThreads) {
+      // Eight pixels, a sector, of each of eight channels.
+      const int channel = i / kTileWidth % kTileChannels, x = i % kTileWidth, y = i / (kTileWidth * kTileChannels);
+      if (y >= rows.size() || x >= columns.size() || tile.channel + channel >= tiles.channels()) continue;
+      T sum = 0;
+#pragma unroll 4
+      for (int share = 0; share < tile.shares; ++share)
+        sum += first[(share * kPixels + y * kTileWidth + x) * kTileChannels + channel];
+      image.as<S>()[tile.target + image.offset(0, channel, (rows.begin + y) * image.width + columns.begin + x)] = static_cast<S>(sum);
     }
   }
 };
 
-template <class Regions>
-struct LocateRegions {
-  Regions regions;
-  Pairs pairs;
-  RegionIndex::Extent* extents;
-  int* tallest;
-  int64_t maps, rows;
-
-  DEVICE void operator()(int64_t region) const {
-    const auto [map, reach] = regions.footprint(region);
-    pairs.keys[region] = reach.empty() ? maps * rows : map * rows + reach.rows.begin;
-    pairs.values[region] = region;
-    extents[region] = {int(reach.rows.begin), int(reach.rows.end), int(reach.columns.begin),
-                       int(reach.columns.end)};
-    if (!reach.empty()) atomicMax(tallest, int(reach.rows.size()));
-  }
-};
-
-// `regions.footprint(i)` says what region i can touch.
-class IndexedRegions {
- public:
-  template <class Regions>
-  IndexedRegions(const Regions& regions, int64_t count, int64_t maps, int64_t rows)
-      : pairs_(count), extents_(count), tallest_(1) {
-    fill_bytes(tallest_.get(), 0, sizeof(int));
-    for_each_index(count,
-                   LocateRegions<Regions>{regions, pairs_.get(), extents_.get(), tallest_.get(), maps, rows});
-    pairs_ = pairs_.sorted(maps * rows);
-    index_ = {pairs_.get(), extents_.get(), tallest_.get(), count, rows};
-  }
-
-  const RegionIndex& operator*() const { return index_; }
-
- private:
-  PairBuffer pairs_;
-  Workspace<RegionIndex::Extent> extents_;
-  Workspace<int> tallest_;
-  RegionIndex index_{};
-};
-
-// Numbers the tiles of some maps of one size, with blocks of channels innermost.
-class MapTiles {
- public:
-  struct Tile {
-    Footprint footprint;
-    int64_t channel;
-  };
-
-  MapTiles() = default;
-  MapTiles(int64_t maps, int64_t channels, const Image& size, int tile_channels, int tile_height,
-           int tile_width)
-      : blocks_(ceil_div(channels, tile_channels)),
-        across_(ceil_div(size.width, tile_width)),
-        down_(ceil_div(size.height, tile_height)),
-        count_(maps * down_.value() * across_.value() * ceil_div(channels, tile_channels)),
-        height_(size.height),
-        width_(size.width),
-        tile_channels_(tile_channels),
-        tile_height_(tile_height),
-        tile_width_(tile_width) {}
-
-  HOST_DEVICE int64_t count() const { return count_; }
-
-  DEVICE Tile operator[](int64_t number) const {
-    const auto [tile, block] = blocks_.divide(number);
-    const auto [strip, column] = across_.divide(tile);
-    const auto [map, row] = down_.divide(strip);
-    return {{map, {block_of(height_, tile_height_, row), block_of(width_, tile_width_, column)}},
-            block * tile_channels_};
-  }
-
- private:
-  Divisor blocks_, across_, down_;
-  int64_t count_ = 0, height_ = 0, width_ = 0;
-  int tile_channels_ = 0, tile_height_ = 0, tile_width_ = 0;
-};
+// Overwrites `levels` with the sum of `count` regions.
+template <class S, class Regions>
+void gather_regions(const Regions& regions, int64_t count, std::span<const Image> levels, int parts) {
+  using T = Acc<S>;
+  const MapTiles<Regions::kLevels> tiles(levels, parts, kTileHeight<T>, count);
+  const IndexedRegions index(regions, count, tiles.maps(), tiles.rows());
+  std::optional<Workspace<T>> memory;
+  T* partials = tiles.partials() > 0 ? memory.emplace(tiles.partials() * kTileHeight<T> * kTileWidth * kTileChannels).get() : nullptr;
+  for_each_block(tiles.blocks(), GatherTiles<S, Regions>{regions, *index, tiles, partials});
+  for_each_block(tiles.partials(), AddShares<S, Regions::kLevels>{tiles, partials});
+}
 
 }  // namespace regionops::cuda

@@ -35,7 +35,7 @@ void sort_pairs(Pairs from, Pairs to, int64_t count, int bits) {
   });
 }
 
-void exclusive_sum(uint64_t* values, int64_t count) {
+void exclusive_sum(Counter* values, int64_t count) {
   if (count == 0) return;
   with_room([&](void* room, size_t& bytes) {
     return cub::DeviceScan::ExclusiveSum(room, bytes, values, values, count, stream());

@@ -5,6 +5,8 @@
 
 namespace regionops::cuda {
 
+using Counter = unsigned long long;  // What integer atomics take.
+
 void fill_bytes(void* data, int byte, int64_t count);
 
 // Waits for the stream.
@@ -17,6 +19,6 @@ struct Pairs {
 // Stable, by the low `bits` bits of the keys.
 void sort_pairs(Pairs from, Pairs to, int64_t count, int bits);
 
-void exclusive_sum(uint64_t* values, int64_t count);
+void exclusive_sum(Counter* values, int64_t count);
 
 }  // namespace regionops::cuda

@@ -49,6 +49,24 @@ class CubicAxis {
     return {index(std::floor(at) - 1, size - 1), index(std::floor(at) + 2, size - 1) + 1};
   }
 
+  // The outputs that read any of `inputs`.
+  HOST_DEVICE Range readers(Range inputs) const {
+    const int64_t live = live_outputs();
+    const int64_t begin = partition_point({0, live}, [&](int64_t o) { return window(o).end <= inputs.begin; });
+    return {begin, partition_point({begin, live}, [&](int64_t o) { return window(o).begin < inputs.end; })};
+  }
+
+  // No `count` consecutive outputs read a longer run of inputs.
+  int64_t most_read_by(int64_t count) const {
+    return static_cast<int64_t>(lesser(double(inputs_), std::ceil(double(count - 1) * ratio_) + 1 + most_taps()));
+  }
+
+  // No `count` consecutive inputs have more readers. Outputs past the end all read the last input.
+  int64_t most_readers_of(int64_t count) const {
+    const double within = lesser(double(outputs_), double(count + most_taps()) / ratio_ + 2);
+    return greater(static_cast<int64_t>(within), readers({inputs_ - count, inputs_}).size());
+  }
+
   // Calls `emit(input, weight)` for each input of the window in turn.
   template <class Emit>
   HOST_DEVICE void for_each_tap(int64_t o, Emit&& emit) const {

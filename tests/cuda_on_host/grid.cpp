@@ -35,6 +35,7 @@ struct Fiber {
   std::vector<char> stack;
   const unsigned* awaited = nullptr;  // It sleeps while this generation is `seen`.
   unsigned seen = 0;
+  int offered = 0;  // To a shuffle.
   bool done = true;
 };
 
@@ -45,7 +46,7 @@ struct Barrier {
 };
 
 struct Grid {
-  unsigned thread = 0, block = 0, blocks = 0;
+  unsigned thread = 0, block = 0;
   int threads = 0;
   const std::function<void()>* body = nullptr;
   Fiber scheduler;
@@ -141,20 +142,29 @@ void run_fibers(const std::vector<unsigned>& order) {
 
 unsigned current_thread() { return grid.thread; }
 unsigned current_block() { return grid.block; }
-unsigned current_grid() { return grid.blocks; }
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 void __syncthreads() { arrive(grid.block_barrier, grid.threads, 0, true); }
 
+void __syncwarp() { arrive(grid.warp_barriers[grid.thread / kWarp], kWarp, 0, true); }
+
 unsigned __ballot_sync(unsigned /*mask*/, bool vote) {
   return arrive(grid.warp_barriers[grid.thread / kWarp], kWarp, vote ? 1U << grid.thread % kWarp : 0, false);
+}
+
+int __shfl_xor_sync(unsigned mask, int value, int distance) {
+  const unsigned thread = grid.thread;
+  grid.fibers[thread].offered = value;
+  __ballot_sync(mask, false);
+  const int taken = grid.fibers[thread ^ distance].offered;
+  __ballot_sync(mask, false);
+  return taken;
 }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
 void regionops::cuda::run_grid(int64_t blocks, int threads, bool has_barriers,
                                const std::function<void()>& thread) {
   const std::lock_guard lock(grid.mutex);
-  grid.blocks = static_cast<unsigned>(blocks);
   grid.threads = threads;
   grid.body = &thread;
   if (__tsan_get_current_fiber != nullptr) grid.scheduler.sanitizer = __tsan_get_current_fiber();

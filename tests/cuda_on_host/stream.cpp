@@ -36,8 +36,8 @@ void sort_pairs(Pairs from, Pairs to, int64_t count, int bits) {
   for (int64_t i = 0; i < count; ++i) to.keys[i] = from.keys[order[i]], to.values[i] = from.values[order[i]];
 }
 
-void exclusive_sum(uint64_t* values, int64_t count) {
-  std::exclusive_scan(values, values + count, values, uint64_t{0});
+void exclusive_sum(Counter* values, int64_t count) {
+  std::exclusive_scan(values, values + count, values, Counter{0});
 }
 
 }  // namespace regionops::cuda

@@ -1,130 +1,233 @@
-// A banded gather along each axis, through an intermediate that is no larger than the mean of the two images.
-// The backward gathers along the transposed band, so it needs neither atomics nor a zeroed result.
+// A block gathers down the columns into shared memory, and from there along the rows. The backward gathers
+// along the transposed bands, so it needs neither atomics nor a zeroed result.
+#include "ops/bicubic/cuda.h"
+
 #include "cuda/channels.h"
-#include "ops/bicubic/kernels.h"
 
 namespace regionops {
 namespace {
 
 using namespace cuda;
 
-struct alignas(8) Span {
-  int begin, end;
+// A thread takes this many rows of this many channels. They make a strip.
+constexpr int kRows = 4, kWidth = 4;
+constexpr int kMostSteps = 256;
+
+// One axis of the resize, or of its transpose.
+struct Direction {
+  CubicAxis axis;
+  bool transposed;
+
+  HOST_DEVICE int64_t targets() const { return transposed ? axis.inputs() : axis.outputs(); }
+
+  int64_t most_sources(int64_t count) const {
+    return transposed ? axis.most_readers_of(count) : axis.most_read_by(count);
+  }
+
+  DEVICE Range sources(Range of) const {
+    return transposed ? axis.readers(of) : Range{axis.window(of.begin).begin, axis.window(of.end - 1).end};
+  }
+
+  DEVICE double weight(int64_t target, int64_t source) const {
+    double found = 0;
+    axis.for_each_tap(transposed ? source : target, [&](int64_t input, double value) {
+      if (input == (transposed ? target : source)) found = value;
+    });
+    return found;
+  }
 };
 
-// The weights of one axis, tap-major so that neighbouring outputs load neighbouring weights.
-template <class T>
-struct Table {
-  CubicAxis axis;
-  T* weights;
-  Span *windows, *readers;  // The inputs of each output, and going backward the outputs of each input.
-  int64_t live;
+// The weights of groups of `Size` consecutive targets on the sources of the whole group, step by step.
+template <class T, int Size>
+struct Band {
+  Span* spans;
+  T* weights;  // [steps, groups, Size]
+  int groups, steps;
 
-  DEVICE void fill(int64_t i) const {
-    if (i < axis.outputs()) {
-      const Range window = axis.window(i);
-      windows[i] = {int(window.begin), int(window.end)};
-      axis.for_each_tap(
-          i, [&](int64_t input, double weight) { weights[(input - window.begin) * live + i] = T(weight); });
-      return;
-    }
-    const int64_t input = i - axis.outputs();
-    const int64_t begin = partition_point({0, live}, [&](int64_t o) { return axis.window(o).end <= input; });
-    const int64_t end =
-        partition_point({begin, live}, [&](int64_t o) { return axis.window(o).begin <= input; });
-    readers[input] = {int(begin), int(end)};
+  Band(const Direction& direction)
+      : groups(int(ceil_div(direction.targets(), Size))), steps(int(direction.most_sources(Size))) {}
+
+  HOST_DEVICE int entries() const { return steps * groups * Size; }
+  int64_t weight_bytes() const { return round_up(entries() * int64_t{sizeof(T)}, 16); }
+  int64_t bytes() const { return weight_bytes() + round_up(groups * int64_t{sizeof(Span)}, 16); }
+
+  void place(char* memory) {
+    weights = reinterpret_cast<T*>(memory);
+    spans = reinterpret_cast<Span*>(memory + weight_bytes());
+  }
+
+  DEVICE void fill(const Direction& direction, int entry) const {
+    const int step = entry / (groups * Size), target = entry % (groups * Size);
+    const Range sources = direction.sources(block_of(direction.targets(), Size, target / Size));
+    if (step == 0 && target % Size == 0) spans[target / Size] = span_of(sources);
+    const bool exists = target < direction.targets() && step < sources.size();
+    weights[entry] = exists ? T(direction.weight(target, sources.begin + step)) : T(0);
   }
 };
 
 template <class T>
-class HeldTable {
- public:
-  HeldTable(const CubicAxis& axis, bool transposed)
-      : entries_(axis.outputs() + (transposed ? axis.inputs() : 0)),
-        weights_(axis.live_outputs() * axis.most_taps()),
-        spans_(entries_),
-        table_{axis, weights_.get(), spans_.get(), spans_.get() + axis.outputs(), axis.live_outputs()} {}
-
-  int64_t entries() const { return entries_; }
-  const Table<T>& operator*() const { return table_; }
-
- private:
-  int64_t entries_;
-  Workspace<T> weights_;
-  Workspace<Span> spans_;
-  Table<T> table_;
-};
-
-template <class T>
-struct FillTables {
-  Table<T> y, x;
-  int64_t y_entries;
-  DEVICE void operator()(int64_t i) const { i < y_entries ? y.fill(i) : x.fill(i - y_entries); }
-};
-
-// From [outer, sources, inner] to [outer, targets, inner]. A thread applies its weights to kWidth of the
-// outer.
-template <class S, class D, class T>
-struct Pass {
-  static constexpr int kWidth = 4;
-  Table<T> table;
-  bool transposed;
-  const S* from;
-  D* to;
-  int64_t outer, sources;
-  Divisor targets, inner;
+struct FillBands {
+  Direction y, x;
+  Band<T, kRows> down;
+  Band<T, 1> across;
 
   DEVICE void operator()(int64_t i) const {
-    const auto [line, within] = inner.divide(i);
-    const auto [group, target] = targets.divide(line);
-    const int64_t first = group * kWidth, step = inner.value();
-    const int count = int(lesser<int64_t>(kWidth, outer - first));
-    const Span span = transposed ? table.readers[target] : table.windows[target];
-    const S* source = from + (first * sources + span.begin) * step + within;
-    T sums[kWidth] = {};
-#pragma unroll 4
-    for (int at = span.begin; at < span.end; ++at, source += step) {
-      const T weight = transposed ? table.weights[(target - table.windows[at].begin) * table.live + at]
-                                  : table.weights[(at - span.begin) * table.live + target];
-      if (weight != 0) Channels<kWidth>{sources * step, count}.add(sums, weight, source);
-    }
-    Channels<kWidth>{targets.value() * step, count}.write(
-        to + (first * targets.value() + target) * step + within, sums);
+    i < down.entries() ? down.fill(y, int(i)) : across.fill(x, int(i) - down.entries());
   }
 };
 
-template <class S, class D, class T>
-void run_pass(const Table<T>& table, bool transposed, const S* from, D* to, int64_t outer, int64_t inner) {
-  using Kernel = Pass<S, D, T>;
-  const int64_t sources = transposed ? table.axis.outputs() : table.axis.inputs();
-  const int64_t targets = transposed ? table.axis.inputs() : table.axis.outputs();
-  for_each_index(ceil_div(outer, Kernel::kWidth) * targets * inner,
-                 Kernel{table, transposed, from, to, outer, sources, Divisor(targets), Divisor(inner)});
-}
+// How the work is cut into blocks. Each takes some columns of consecutive strips, in `1 << lane_bits` runs of
+// channels.
+struct Tiling {
+  int lane_bits, columns, strips;
+  int64_t strip_count;
+  Divisor tiles_across, strips_down, channel_sets;
 
-template <class S, class T = Acc<S>>
-void resize(const BicubicResize& job) {
-  const Image &from = job.from, &to = job.to;
-  const HeldTable<T> y(job.y, job.transposed), x(job.x, job.transposed);
-  for_each_index(y.entries() + x.entries(), FillTables<T>{*y, *x, y.entries()});
-  const int64_t planes = from.planes(), depth = from.depth();
-  const Workspace<T> between(planes * lesser(to.height * from.width, from.height * to.width) * depth);
-  const T* halfway = between.get();
-  if (to.height * from.width < from.height * to.width ||
-      (to.height * from.width == from.height * to.width && to.height <= from.height)) {
-    run_pass(*y, job.transposed, from.as<const S>(), between.get(), planes, from.width * depth);
-    run_pass(*x, job.transposed, halfway, to.as<S>(), planes * to.height, depth);
-  } else {
-    run_pass(*x, job.transposed, from.as<const S>(), between.get(), planes * from.height, depth);
-    run_pass(*y, job.transposed, halfway, to.as<S>(), planes, to.width * depth);
+  Tiling(const Image& to, const Direction& x, int capacity) : lane_bits(cuda::lane_bits(to, to.channels, kWidth)) {
+    const int64_t taps = x.most_sources(1);
+    while (lane_bits > 0 && 2 * taps << lane_bits > capacity) --lane_bits;
+    // Narrow tiles share more rows between their strips, and wide ones repeat fewer columns.
+    const int64_t room = capacity >> lane_bits, wanted = clamped<int64_t>(TUNE(1, 6) * taps, room / TUNE(2, 4), room);
+    const int64_t most_columns = partition_point({1, lesser(to.width, TUNE(3, 2) * room)},
+                                                 [&](int64_t count) { return x.most_sources(count + 1) <= wanted; });
+    tiles_across = Divisor(ceil_div(to.width, most_columns));
+    columns = int(ceil_div(to.width, tiles_across.value()));
+    strips_down = Divisor(ceil_div(to.height, kRows));
+    channel_sets = Divisor(ceil_div(to.channels, kWidth << lane_bits));
+    strip_count = to.batch * channel_sets.value() * strips_down.value();
+    strips = int(lesser(room / x.most_sources(columns), TUNE(3, 2) * room / columns));
+    strips = int(clamped<int64_t>(strip_count * tiles_across.value() / TUNE(4, kBusyBlocks), 1, strips));
   }
+
+  int64_t blocks() const { return ceil_div(strip_count, strips) * tiles_across.value(); }
+};
+
+template <class S, bool Packed>
+struct ResizeTiles {
+  using T = Acc<S>;
+  static constexpr int kThreads = 256, kLeastBlocks = sizeof(T) == 4 ? 4 : 2, kCapacity = 2048 / sizeof(T);
+  static constexpr int kAhead = Packed ? 4 : 3;  // Rows that are loaded together.
+
+  struct Shared {
+    SharedRuns<T, kWidth, kCapacity + kCapacity / 8> rows[kRows];
+  };
+
+  Image from, to;
+  Band<T, kRows> down;
+  Band<T, 1> across;
+  Tiling tiling;
+
+  DEVICE void operator()(int64_t block, int thread, Shared& shared) const {
+    const auto [batch, tile] = tiling.tiles_across.divide(block);
+    const Range strips = block_of(tiling.strip_count, tiling.strips, batch);
+    const Span targets = span_of(block_of(to.width, tiling.columns, tile));
+    const int left = across.spans[targets.begin].begin, width = across.spans[targets.end - 1].end - left;
+
+    for_each_item(strips, width, thread, [&](const Item& item) {
+      T sums[kRows][kWidth] = {};
+      gather_down(item, left + item.column, sums);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) shared.rows[row].store(skewed(item.number), sums[row]);
+    });
+    __syncthreads();
+    for_each_item(strips, targets.end - targets.begin, thread, [&](const Item& item) {
+      const int x = targets.begin + item.column;
+      const Span span = across.spans[x];
+      T sums[kRows][kWidth] = {};
+      int run = ((item.strip * width + span.begin - left) << tiling.lane_bits) + item.lane;
+      const T* weights = across.weights + x;
+#pragma unroll 4
+      for (int at = span.begin; at < span.end; ++at, run += 1 << tiling.lane_bits, weights += across.groups) {
+        const T weight = *weights;
+        if (weight == 0) continue;
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) shared.rows[row].add(sums[row], weight, skewed(run));
+      }
+      const int top = item.group * kRows;
+      S* target = to.as<S>() + to.offset(item.n, item.channel, top * int(to.width) + x);
+      const auto channels = channels_of<kWidth, Packed>(to, item.channel, to.channels);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        if (top + row < to.height) channels.write(target + row * to.width * to.pixel_stride(), sums[row]);
+      }
+    });
+  }
+
+ private:
+  // One column of a strip.
+  struct Item {
+    int number, strip, column, lane, group;
+    int64_t n, channel;
+  };
+
+  // Spreads every second, fourth or eighth run over the banks.
+  DEVICE static int skewed(int run) { return run + (run >> 3); }
+
+  template <class Visit>
+  DEVICE void for_each_item(Range strips, int columns, int thread, Visit&& visit) const {
+    const SmallDivisor by_columns(columns);
+    const int count = int(strips.size()) * columns << tiling.lane_bits;
+    DEVICE_KEEP_LOOP
+    for (int i = thread; i < count; i += kThreads) {
+      const auto [strip, column] = by_columns.divide(i >> tiling.lane_bits);
+      const auto [planes, group] = tiling.strips_down.divide(strips.begin + strip);
+      const auto [n, set] = tiling.channel_sets.divide(planes);
+      const int lane = i & ((1 << tiling.lane_bits) - 1);
+      const int64_t channel = ((set << tiling.lane_bits) + lane) * kWidth;
+      if (channel < to.channels) visit(Item{i, strip, column, lane, int(group), n, channel});
+    }
+  }
+
+  DEVICE void gather_down(const Item& item, int x, T (&sums)[kRows][kWidth]) const {
+    const Span span = down.spans[item.group];
+    const auto channels = channels_of<kWidth, Packed>(from, item.channel, from.channels);
+    const S* source = from.as<const S>() + from.offset(item.n, item.channel, span.begin * int(from.width) + x);
+    const T* weights = down.weights + item.group * kRows;
+    const int64_t pitch = from.width * from.pixel_stride();
+    DEVICE_KEEP_LOOP
+    for (int left = span.end - span.begin; left > 0; left -= kAhead) {
+      S values[kAhead][kWidth];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i, source += pitch) {
+        if (i < left) channels.load(values[i], source);
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i, weights += down.groups * kRows) {
+        if (i >= left) break;
+        Channels<kRows, true>{}.read(weights, [&](int row, T weight) {
+          if (weight != 0) add_scaled(sums[row], weight, values[i]);
+        });
+      }
+    }
+  }
+};
+
+// Whether the bands are short and without gaps, and going down first is not much more work than the images.
+bool suits_tiles(const BicubicResize& job, const Direction& y, const Direction& x) {
+  const int64_t steps = y.most_sources(kRows), taps = x.most_sources(1);
+  return greater(steps, taps) <= kMostSteps && steps <= (kRows + 1) * y.most_sources(1) &&
+         (job.to.height + job.to.width + kRows) * kMostSteps <= INT32_MAX &&
+         job.to.height * job.from.width <= 4 * (job.from.pixels() + job.to.pixels());
 }
 
 }  // namespace
 
 template <>
 void BicubicResize::run<Backend::cuda>() const {
-  dispatch_floating(from.dtype, [&]<class S>() { resize<S>(*this); });
+  const Direction vertical{y, transposed}, horizontal{x, transposed};
+  if (!suits_tiles(*this, vertical, horizontal) || TUNE(0, 0)) return resize_in_two_passes(*this);
+  dispatch_floating(from.dtype, [&]<class S>() {
+    FillBands<Acc<S>> bands{vertical, horizontal, vertical, horizontal};
+    const Workspace<char> memory(bands.down.bytes() + bands.across.bytes());
+    bands.down.place(memory.get());
+    bands.across.place(memory.get() + bands.down.bytes());
+    for_each_index(bands.down.entries() + bands.across.entries(), bands);
+    dispatch_packing<S>(can_pack(from, kWidth) && can_pack(to, kWidth), [&]<bool Packed>() {
+      using Kernel = ResizeTiles<S, Packed>;
+      const Tiling tiling(to.unbatched(), horizontal, Kernel::kCapacity);
+      for_each_block(tiling.blocks(), Kernel{from.unbatched(), to.unbatched(), bands.down, bands.across, tiling});
+    });
+  });
 }
 
 }  // namespace regionops

@@ -1,4 +1,5 @@
-#include "cuda/samples.h"
+#include "cuda/pool_samples.h"
+#include "cuda/spread_samples.h"
 #include "ops/border_align/kernels.h"
 
 namespace regionops {
@@ -9,7 +10,8 @@ using namespace cuda;
 template <class G>
 struct BorderCell {
   Border<G> border;
-  int pool_size;
+  int64_t image;
+  int part, pool_size;
   bool finite;
 
   DEVICE int64_t samples() const { return pool_size + 1; }
@@ -22,28 +24,11 @@ template <class G>
 struct BorderCells {
   BorderPooling job;
 
-  DEVICE BorderCell<G> cell(int64_t i) const {
-    const BoxCorners<G> box = BoxCorners<G>::at(job.boxes.as<const G>() + i / kSides * 4);
-    return {Border<G>(box, int(i % kSides), job.pool_size), job.pool_size, box.finite()};
-  }
+  DEVICE int samples_each() const { return job.pool_size + 1; }
 
-  DEVICE Footprint footprint(int64_t i) const {
-    return {i / job.pooled.pixels() * kSides + i % kSides,
-            cell(i).reach(int(job.map.height), int(job.map.width))};
-  }
-};
-
-template <class S, class G>
-struct PoolBorders {
-  static constexpr int kWidth = kSampleChannels<S>;
-  BorderCells<G> cells;
-
-  DEVICE void operator()(Place at) const {
-    const BorderPooling& job = cells.job;
-    const S* source =
-        job.map.as<const S>() + job.map.offset(at.n, at.x * job.pooled.channels + at.channel, 0);
-    pool_cell(cells.cell(at.n * job.pooled.pixels() + at.pixel), job.map, source,
-              {job.pooled, job.argmax, job.reduction, true}, at);
+  DEVICE BorderCell<G> cell(int64_t n, int pixel) const {
+    const BoxCorners<G> box = BoxCorners<G>::at(job.boxes.as<const G>() + (n * job.pooled.height + pixel / kSides) * 4);
+    return {Border<G>(box, pixel % kSides, job.pool_size), n, pixel % kSides, job.pool_size, box.finite()};
   }
 };
 
@@ -52,7 +37,7 @@ struct PoolBorders {
 template <>
 void BorderAlignForward::run<Backend::cuda>() const {
   dispatch_storage_and_geometry(map.dtype, boxes.dtype, [&]<class S, class G>() {
-    for_each_pixel(pooled, PoolBorders<S, G>{{*this}});
+    pool_samples<S, G>(BorderCells<G>{*this}, map, {pooled, argmax, reduction, true}, pool_size + 1);
   });
 }
 

@@ -1,5 +1,8 @@
-// The points of a scene, sorted into the slots of a PointGrid, so that a box tests only those near it.
+// The points of a scene, sorted into the slots of a PointGrid, so that a box tests only those near it. Within a
+// slot they are in any order.
 #pragma once
+
+#include <optional>
 
 #include "cuda/launch.h"
 #include "geometry/point_grid.h"
@@ -7,37 +10,49 @@
 
 namespace regionops::cuda {
 
-using Counter = unsigned long long;  // What integer atomics take.
-
 template <class G>
 struct PointIndex {
-  static constexpr int kThreads = 256;  // That search one box together.
-
   Scene scene;
   int side_bits;
   Counter* sizes;  // The sum of the boxes' size exponents, and how many boxes that is.
-  Pairs by_slot;
-  int64_t* starts;
+  Counter* starts;
+  int64_t* by_slot;  // Null in a small scene, where a box tests every point.
 
   DEVICE Box3d<G> box(int64_t r) const {
     return {scene.boxes.as<const G>() + r * kBoxColumns, scene.convention};
   }
   DEVICE PointGrid grid() const { return {side_bits, int64_t(sizes[0]), int64_t(sizes[1])}; }
   DEVICE const G* point(int64_t i) const { return scene.points.as<const G>() + 3 * i; }
+  DEVICE int slot_of(int64_t i) const { return grid().slot_of(point(i)[0], point(i)[1], scene.point_samples[i]); }
 
-  // Calls `hit(point, voxel)` for this thread's share of the points in box `r`.
+  // Calls `hit(point, voxel)` for the share of the points in box `r` that falls to one of kThreads threads.
   template <class Hit>
   DEVICE void search(int64_t r, VoxelGrid voxels, int thread, Hit&& hit) const {
     const Box3d<G> own = box(r);
     if (own.is_void()) return;
     const int64_t sample = scene.box_samples[r];
-    grid().for_each_run(own.bounds(), sample, [&](Range slots) {
-      for (int64_t at = starts[slots.begin] + thread; at < starts[slots.end]; at += kThreads) {
-        const auto i = int64_t(by_slot.values[at]);
-        const auto local = own.local(point(i)[0], point(i)[1], point(i)[2]);
-        if (own.holds(local) && scene.point_samples[i] == sample) hit(i, own.voxel(local, voxels));
+    const auto test = [&](Range places) {
+      constexpr int kAhead = 8;  // Points that are loaded together.
+      const auto number = [&](int64_t at) { return by_slot != nullptr ? by_slot[at] : at; };
+      const auto local = [&](int64_t i) { return own.local(point(i)[0], point(i)[1], point(i)[2]); };
+      for (int64_t first = places.begin + thread; first < places.end; first += kAhead * kThreads) {
+        unsigned held = 0;
+#pragma unroll
+        for (int i = 0; i < kAhead; ++i) {
+          const int64_t at = first + i * kThreads;
+          held |= unsigned(own.holds(local(number(lesser(at, places.end - 1)))) & (at < places.end)) << i;
+        }
+        for (; held != 0; held &= held - 1) {
+          const int64_t i = number(first + (__ffs(int(held)) - 1) * kThreads);
+          if (scene.point_samples[i] == sample) hit(i, own.voxel(local(i), voxels));
+        }
       }
-    });
+    };
+    if (by_slot == nullptr) {
+      const Samples samples = scene.point_samples;
+      return test(samples.listed != nullptr ? Range{0, scene.point_count} : block_of(scene.point_count, samples.run, sample));
+    }
+    grid().for_each_run(own.bounds(), sample, [&](Range slots) { test({int64_t(starts[slots.begin]), int64_t(starts[slots.end])}); });
   }
 };
 
@@ -52,51 +67,38 @@ struct MeasureBoxes {
   }
 };
 
+// Slot s is counted, and then filled, through starts[s + 1], which thus ends up right.
 template <class G>
-struct FindSlots {
+struct FillSlots {
   PointIndex<G> index;
+  bool only_count;
   DEVICE void operator()(int64_t i) const {
-    index.by_slot.keys[i] =
-        index.grid().slot_of(index.point(i)[0], index.point(i)[1], index.scene.point_samples[i]);
-    index.by_slot.values[i] = i;
-  }
-};
-
-struct FindStarts {
-  const uint64_t* slots;
-  int64_t count;
-  int64_t* starts;
-  DEVICE void operator()(int64_t slot) const {
-    starts[slot] = partition_point({0, count}, [&](int64_t at) { return int64_t(slots[at]) < slot; });
+    const Counter place = atomicAdd(&index.starts[index.slot_of(i) + 1], Counter{1});
+    if (!only_count) index.by_slot[place] = i;
   }
 };
 
 template <class G>
 class HeldPointIndex {
  public:
-  explicit HeldPointIndex(const Scene& scene)
-      : side_bits_(PointGrid::side_bits_for(scene.point_count)),
-        slots_(int64_t{1} << (2 * side_bits_)),
-        sizes_(2),
-        starts_(slots_ + 1),
-        pairs_(scene.point_count),
-        index_{scene, side_bits_, sizes_.get(), pairs_.get(), starts_.get()} {
-    fill_bytes(sizes_.get(), 0, 2 * sizeof(Counter));
+  explicit HeldPointIndex(const Scene& scene) : index_{scene, PointGrid::side_bits_for(scene.point_count), nullptr, nullptr, nullptr} {
+    const int64_t each = scene.point_samples.listed != nullptr ? scene.point_count : scene.point_samples.run;
+    if (each <= TUNE(10, 1 << 15) && each * scene.box_count <= 1 << 24) return;
+    const int64_t slots = int64_t{1} << (2 * index_.side_bits), counters = 2 + slots + 1;
+    index_.sizes = memory_.emplace(counters + scene.point_count).get();
+    index_.starts = index_.sizes + 2;
+    index_.by_slot = reinterpret_cast<int64_t*>(index_.sizes + counters);
+    fill_bytes(index_.sizes, 0, counters * int64_t{sizeof(Counter)});
     for_each_index(scene.box_count, MeasureBoxes<G>{index_});
-    for_each_index(scene.point_count, FindSlots<G>{index_});
-    pairs_ = pairs_.sorted(slots_ - 1);
-    index_.by_slot = pairs_.get();
-    for_each_index(slots_ + 1, FindStarts{index_.by_slot.keys, scene.point_count, starts_.get()});
+    for_each_index(scene.point_count, FillSlots<G>{index_, true});
+    exclusive_sum(index_.starts + 1, slots);
+    for_each_index(scene.point_count, FillSlots<G>{index_, false});
   }
 
   const PointIndex<G>& operator*() const { return index_; }
 
  private:
-  int side_bits_;
-  int64_t slots_;
-  Workspace<Counter> sizes_;
-  Workspace<int64_t> starts_;
-  PairBuffer pairs_;
+  std::optional<Workspace<Counter>> memory_;
   PointIndex<G> index_;
 };
 

@@ -1,5 +1,6 @@
 // Rotated boxes and maxima, sample by sample.
-#include "cuda/samples.h"
+#include "cuda/pool_samples.h"
+#include "cuda/spread_samples.h"
 #include "ops/roi_align/cuda_boxes.h"
 
 namespace regionops {
@@ -11,8 +12,10 @@ template <class G>
 struct BinCell {
   Roi<G> roi;
   Point<G> origin;
+  int64_t image;
   int p, q;
   bool finite;
+  static constexpr int part = 0;
 
   DEVICE int64_t samples() const { return roi.samples(); }
   DEVICE G weight() const { return roi.sample_weight(); }
@@ -24,36 +27,21 @@ struct BinCell {
 };
 
 template <class G>
-DEVICE BinCell<G> cell_of(const Roi<G>& roi, int64_t p, int64_t q) {
-  return {roi, {roi.y.origin(int(p)), roi.x.origin(int(q))}, int(p), int(q), roi.finite};
-}
-
-template <class G>
 struct BinCells {
-  RoiJob job;
+  Boxes<1> boxes;
+  Divisor across;
 
-  DEVICE PlacedRoi<G> box(int64_t i) const { return job.box<G>(i / job.pooled.pixels(), job.sampling); }
-  DEVICE BinCell<G> cell(int64_t i, const Roi<G>& roi) const {
-    return cell_of(roi, i % job.pooled.pixels() / job.pooled.width, i % job.pooled.width);
+  explicit BinCells(const RoiPooling& job) : boxes(job), across(job.pooled.width) {}
+
+  DEVICE int samples_each() const {
+    const int ratio = greater(boxes.sampling.sampling_ratio, 0);
+    return ratio * ratio;
   }
-  DEVICE BinCell<G> cell(int64_t i) const { return cell(i, box(i).roi); }
-  DEVICE Footprint footprint(int64_t i) const {
-    const PlacedRoi<G> placed = box(i);
-    return {placed.image, cell(i, placed.roi).reach(int(job.maps[0].height), int(job.maps[0].width))};
-  }
-};
 
-template <class S, class G>
-struct PoolBins {
-  static constexpr int kWidth = kSampleChannels<S>;
-  RoiJob job;
-  Pooled pooled;
-
-  DEVICE void operator()(Place at) const {
-    const PlacedRoi<G> box = job.box<G>(at.n, job.sampling);
-    const Image& map = job.maps[0];
-    pool_cell(cell_of(box.roi, at.y, at.x), map, map.as<const S>() + map.offset(box.image, at.channel, 0),
-              pooled, at);
+  DEVICE BinCell<G> cell(int64_t k, int pixel) const {
+    const auto [level, image, roi] = boxes.box<G>(k, boxes.sampling);
+    const int p = across.quotient(pixel), q = pixel - p * int(across.value());
+    return {roi, {roi.y.origin(p), roi.x.origin(q)}, image, p, q, roi.finite};
   }
 };
 
@@ -71,7 +59,8 @@ template <>
 void RoiAlignForward::run<Backend::cuda>() const {
   if (separable()) return pool_separably(*this);
   dispatch_storage_and_geometry(pooled.dtype, rois.dtype, [&]<class S, class G>() {
-    for_each_pixel(pooled, PoolBins<S, G>{RoiJob(*this), {pooled, argmax, reduction, false}});
+    const int64_t side = sampling.sampling_ratio > 0 ? sampling.sampling_ratio : 2;
+    pool_samples<S, G>(BinCells<G>(*this), maps[0], {pooled, argmax, reduction, false}, side * side);
   });
 }
 
@@ -79,7 +68,7 @@ template <>
 void RoiAlignBackward::run<Backend::cuda>() const {
   if (separable()) return spread_separably(*this);
   dispatch_storage_and_geometry(pooled.dtype, rois.dtype, [&]<class S, class G>() {
-    spread_samples<S>(BinCells<G>{RoiJob(*this)}, maps[0], pooled, argmax, 1);
+    spread_samples<S>(BinCells<G>(*this), maps[0], pooled, argmax, 1);
   });
 }
 

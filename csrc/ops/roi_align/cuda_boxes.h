@@ -1,7 +1,7 @@
 // The boxes of a call, as kernels see them.
 #pragma once
 
-#include "cuda/map_tiles.h"
+#include "cuda/divisor.h"
 #include "ops/roi_align/kernels.h"
 
 namespace regionops::cuda {
@@ -12,33 +12,32 @@ struct PlacedRoi {
   Roi<G> roi;  // Not finite if the level or the image does not exist.
 };
 
-// A RoiPooling with its lists by value.
-struct RoiJob {
-  Image maps[kMaxLevels];
-  double scales[kMaxLevels];
-  int64_t level_count;
+// On up to `Levels` maps.
+template <int Levels>
+struct Boxes {
+  struct Map {
+    double scale;
+    int height, width;
+  };
+
+  Map maps[Levels];
+  int64_t level_count, batch;
   Buffer rois;
   const int64_t* levels;
   RoiSampling sampling;
-  Image pooled;
 
-  explicit RoiJob(const RoiPooling& job)
-      : level_count(std::ssize(job.maps)),
-        rois(job.rois),
-        levels(job.levels),
-        sampling(job.sampling),
-        pooled(job.pooled) {
+  explicit Boxes(const RoiPooling& job)
+      : level_count(std::ssize(job.maps)), batch(job.maps[0].batch), rois(job.rois), levels(job.levels), sampling(job.sampling) {
     for (int64_t level = 0; level < level_count; ++level)
-      maps[level] = job.maps[level], scales[level] = job.scales[level];
+      maps[level] = {job.scales[level], int(job.maps[level].height), int(job.maps[level].width)};
   }
 
   template <class G>
   DEVICE PlacedRoi<G> box(int64_t k, RoiSampling how) const {
     const G* row = rois.as<const G>() + k * roi_columns(how.form);
-    const int64_t level = levels != nullptr ? levels[k] : 0, image = roi_image(*row, maps[0].batch);
+    const int64_t level = Levels > 1 && levels != nullptr ? levels[k] : 0, image = roi_image(*row, batch);
     if (image < 0 || !Range{0, level_count}.holds(level)) return {0, 0, {}};
-    return {level, image,
-            Roi<G>(row, how, G(scales[level]), int(maps[level].height), int(maps[level].width))};
+    return {level, image, Roi<G>(row, how, G(maps[level].scale), maps[level].height, maps[level].width)};
   }
 
   // With the form known to the compiler, which then drops the trigonometry.

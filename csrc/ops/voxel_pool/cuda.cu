@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "cuda/channels.h"
+#include "cuda/pairs.h"
 #include "ops/voxel_pool/kernels.h"
 
 namespace regionops {
@@ -11,12 +12,23 @@ using namespace cuda;
 
 constexpr int kWidth = 4;
 
-DEVICE Channels<kWidth> channels_from(const VoxelPooling& job, int64_t channel) {
+template <bool Packed>
+DEVICE Channels<kWidth, Packed> channels_from(const VoxelPooling& job, int64_t channel) {
   return {1, int(lesser<int64_t>(kWidth, job.channels - channel))};
 }
 
+// Calls `body.template operator()<S, Packed>()`.
+template <class Body>
+void dispatch(const VoxelPooling& job, Body&& body) {
+  const auto address = [](const void* data) { return reinterpret_cast<uintptr_t>(data); };
+  const bool aligned = (address(job.features.data) | address(job.pooled.data) | address(job.winners)) % 16 == 0;
+  dispatch_floating(job.features.dtype, [&]<class S>() {
+    dispatch_packing<S>(aligned && job.channels % kWidth == 0, [&]<bool Packed>() { body.template operator()<S, Packed>(); });
+  });
+}
+
 // A thread pools a few channels of one voxel.
-template <class S>
+template <class S, bool Packed>
 struct PoolVoxels {
   using T = Acc<S>;
   VoxelPooling job;
@@ -25,7 +37,7 @@ struct PoolVoxels {
   DEVICE void operator()(int64_t i) const {
     const auto [m, group] = groups.divide(i);
     const int64_t channel = group * kWidth;
-    const auto channels = channels_from(job, channel);
+    const auto channels = channels_from<Packed>(job, channel);
     const bool sound = job.is_sound(m), maximum = job.reduction == Reduction::max;
     if (!sound && job.dense) return;
     const Range hits = sound ? job.hits_of(m) : Range{};
@@ -63,11 +75,16 @@ struct PoolVoxels {
   }
 };
 
-// Pairs each hit with its point, for sorting, and notes its voxel.
+// Where a hit's gradient comes from, and among how many it is divided.
+struct alignas(16) Source {
+  int64_t row, sharers;
+};
+
+// Pairs each hit with its point, for sorting.
 struct ListHits {
   VoxelPooling job;
   Pairs pairs;
-  int64_t* voxels;
+  Source* sources;
 
   DEVICE void operator()(int64_t hit) const {
     const int64_t point = job.points[hit];
@@ -78,39 +95,47 @@ struct ListHits {
                        Range{0, job.point_count}.holds(point);
     pairs.keys[hit] = sound ? point : job.point_count;
     pairs.values[hit] = hit;
-    voxels[hit] = m;
+    if (sound) sources[hit] = {job.row_of(m), job.reduction == Reduction::mean ? job.hits_of(m).size() : 1};
   }
 };
 
 // A thread owns a few channels of one point, and adds its hits in their order.
-template <class S>
+template <class S, bool Packed>
 struct GatherHits {
   using T = Acc<S>;
+  static constexpr int kAhead = 4;  // Hits that are loaded together.
   VoxelPooling job;
   Divisor groups;
-  Pairs by_point;
-  const int64_t* voxels;
+  const uint64_t* by_point;
+  const int64_t* starts;
+  const Source* sources;
 
   DEVICE void operator()(int64_t i) const {
     const auto [point, group] = groups.divide(i);
-    const auto key = uint64_t(point);
-    const int64_t channel = group * kWidth;
-    const auto channels = channels_from(job, channel);
+    const int64_t channel = group * kWidth, end = starts[point + 1];
+    const auto channels = channels_from<Packed>(job, channel);
     T sums[kWidth] = {};
-    int64_t at = partition_point({0, job.hits}, [&](int64_t place) { return by_point.keys[place] < key; });
-    for (; at < job.hits && by_point.keys[at] == key; ++at) {
-      const auto hit = int64_t(by_point.values[at]);
-      const int64_t m = voxels[hit];
-      const T count = job.reduction == Reduction::mean ? T(job.hits_of(m).size()) : T(1);
-      bool counts[kWidth];
-      fill(counts, true);
-      if (job.reduction == Reduction::select) {
-        channels.read(job.winners + hit * job.channels + channel,
-                      [&](int r, uint8_t won) { counts[r] = won != 0; });
+    for (int64_t first = starts[point]; first < end; first += kAhead) {
+      S grads[kAhead][kWidth];
+      uint8_t won[kAhead][kWidth];
+      int64_t sharers[kAhead];
+#pragma unroll
+      for (int at = 0; at < kAhead; ++at) {
+        const auto hit = int64_t(by_point[lesser(first + at, end - 1)]);
+        const Source source = sources[hit];
+        sharers[at] = source.sharers;
+        channels.load(grads[at], job.pooled.as<const S>() + source.row * job.channels + channel);
+        fill(won[at], uint8_t{1});
+        if (job.reduction == Reduction::select) channels.load(won[at], job.winners + hit * job.channels + channel);
       }
-      channels.read(job.pooled.as<const S>() + job.row_of(m) * job.channels + channel, [&](int r, S grad) {
-        if (counts[r]) sums[r] += static_cast<T>(grad) / count;
-      });
+#pragma unroll
+      for (int at = 0; at < kAhead; ++at) {
+#pragma unroll
+        for (int r = 0; r < kWidth; ++r) {
+          const T grad = static_cast<T>(grads[at][r]);
+          if (first + at < end && won[at][r] != 0) sums[r] += sharers[at] == 1 ? grad : grad / T(sharers[at]);
+        }
+      }
     }
     channels.write(job.features.as<S>() + point * job.channels + channel, sums);
   }
@@ -122,21 +147,23 @@ template <>
 void VoxelPoolForward::run<Backend::cuda>() const {
   if (dense) fill_bytes(pooled.data, 0, rows * channels * size_of(pooled.dtype));
   const Divisor groups(ceil_div(channels, kWidth));
-  dispatch_floating(features.dtype, [&]<class S>() {
-    for_each_index(voxels * groups.value(), PoolVoxels<S>{*this, groups});
+  dispatch(*this, [&]<class S, bool Packed>() {
+    for_each_index(voxels * groups.value(), PoolVoxels<S, Packed>{*this, groups});
   });
 }
 
 template <>
 void VoxelPoolBackward::run<Backend::cuda>() const {
   const PairBuffer pairs(hits);
-  const Workspace<int64_t> voxel_of_hit(hits);
-  for_each_index(hits, ListHits{*this, pairs.get(), voxel_of_hit.get()});
+  const Workspace<Source> sources(hits);
+  for_each_index(hits, ListHits{*this, pairs.get(), sources.get()});
   const PairBuffer by_point = pairs.sorted(point_count);
+  const Workspace<int64_t> starts(point_count + 1);
+  for_each_index(point_count + 1, FindStarts{by_point.get().keys, hits, starts.get()});
   const Divisor groups(ceil_div(channels, kWidth));
-  dispatch_floating(features.dtype, [&]<class S>() {
+  dispatch(*this, [&]<class S, bool Packed>() {
     for_each_index(point_count * groups.value(),
-                   GatherHits<S>{*this, groups, by_point.get(), voxel_of_hit.get()});
+                   GatherHits<S, Packed>{*this, groups, by_point.get().values, starts.get(), sources.get()});
   });
 }
 

@@ -25,15 +25,16 @@ struct Coordinate {
 
 #define threadIdx (Coordinate{current_thread()})
 #define blockIdx (Coordinate{current_block()})
-#define gridDim (Coordinate{current_grid()})
 unsigned current_thread();
 unsigned current_block();
-unsigned current_grid();
 
 void __syncthreads();
+void __syncwarp();
 unsigned __ballot_sync(unsigned mask, bool vote);
+int __shfl_xor_sync(unsigned mask, int value, int distance);
 
 inline int __popc(unsigned bits) { return std::popcount(bits); }
+inline int __clz(int bits) { return std::countl_zero(unsigned(bits)); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned>(uint64_t{a} * b >> 32); }
 
@@ -58,7 +59,7 @@ void atomicMax(T* at, T value) {
 
 namespace regionops::cuda {
 
-inline constexpr int64_t kMostBlocks = 37;  // Few, so that grids have to take turns.
+inline constexpr int64_t kMostBlocks = 37;  // Few, so that work needs several grids.
 
 // Blocks, and the threads of each, run in a new order on every launch.
 void run_grid(int64_t blocks, int threads, bool has_barriers, const std::function<void()>& thread);
