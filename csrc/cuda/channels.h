@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "core/view.h"
+#include "cuda/device_image.h"
 #include "cuda/divisor.h"
 
 namespace regionops::cuda {
@@ -24,14 +24,14 @@ DEVICE void with_integers(Buffer buffer, Body&& body) {
   buffer.dtype == DType::int32 ? body(buffer.as<int32_t>()) : body(buffer.as<int16_t>());
 }
 
-// Channels of one pixel, `stride` apart. Only the first `count` exist. If `Packed`, they are known to be
-// adjacent, aligned and all there.
+// Channels of one pixel in global memory, `stride` apart. Only the first `count` exist. If `Packed`, they are
+// adjacent, aligned and all there, and may be in shared memory too.
 template <int Width, bool Packed = false>
 struct Channels {
-  int64_t stride;
+  uint32_t stride;
   int count;
 
-  // Calls `use(r, value)` for each channel, with 0 for those that do not exist.
+  // Calls `use(r, value)` for each channel. Those that do not exist repeat the last that does.
   template <class E, class Use>
   DEVICE void read(const E* from, Use&& use) const {
     if constexpr (Packed) {
@@ -43,32 +43,43 @@ struct Channels {
       }
     } else {
 #pragma unroll
-      for (int r = 0; r < Width; ++r) use(r, r < count ? from[r * stride] : E{});
+      for (int r = 0; r < Width; ++r) {
+        if (r > 0) from = advanced(from, r < count ? stride : 0);
+        use(r, *from);
+      }
     }
   }
 
-  template <class E>
-  DEVICE void load(E (&values)[Width], const E* from) const {
-    read(from, [&](int r, E value) { values[r] = value; });
+  template <class E, class V>
+  DEVICE void load(V (&values)[Width], const E* from) const {
+    read(from, [&](int r, E value) { values[r] = static_cast<V>(value); });
   }
 
   template <class E, class V>
   DEVICE void write(E* to, const V (&values)[Width]) const {
-    using Run = Pack<E, Width>;
-    if (Packed || (stride == 1 && count == Width && reinterpret_cast<uintptr_t>(to) % sizeof(Run) == 0)) {
+    if constexpr (Packed) {
 #pragma unroll
-      for (int first = 0; first < Width; first += Run::kSize) {
-        Run pack;
+      for (int first = 0; first < Width; first += Pack<E, Width>::kSize) {
+        Pack<E, Width> pack;
 #pragma unroll
-        for (int r = 0; r < Run::kSize; ++r) pack.values[r] = static_cast<E>(values[first + r]);
-        *reinterpret_cast<Run*>(to + first) = pack;
+        for (int r = 0; r < pack.kSize; ++r) pack.values[r] = static_cast<E>(values[first + r]);
+        *reinterpret_cast<Pack<E, Width>*>(to + first) = pack;
       }
     } else {
 #pragma unroll
       for (int r = 0; r < Width; ++r) {
-        if (r < count) to[r * stride] = static_cast<E>(values[r]);
+        if (r > 0) to = advanced(to, stride);
+        const auto value = static_cast<E>(values[r]);
+        if (r < count) *to = value;
       }
     }
+  }
+
+  // Packs them if it turns out that they can be.
+  template <class E, class V>
+  DEVICE void write_either(E* to, const V (&values)[Width]) const {
+    const bool packs = stride == 1 && count == Width && reinterpret_cast<uintptr_t>(to) % sizeof(Pack<E, Width>) == 0;
+    packs ? Channels<Width, true>{}.write(to, values) : write(to, values);
   }
 
   template <class S, class T>
@@ -78,20 +89,16 @@ struct Channels {
 
   // Indices, whatever their integer type. -1 is "none".
   template <class V>
-  DEVICE void read_indices(Buffer from, V (&values)[Width]) const {
+  DEVICE void read_indices(Buffer from, int64_t offset, V (&values)[Width]) const {
     with_integers(from, [&](const auto* typed) {
-      read(typed, [&](int r, auto stored) { values[r] = static_cast<V>(argmax_value(stored)); });
+      read(typed + offset, [&](int r, auto stored) { values[r] = static_cast<V>(argmax_value(stored)); });
     });
-  }
-
-  DEVICE void write_indices(Buffer to, const int (&values)[Width]) const {
-    with_integers(to, [&](auto* typed) { write(typed, values); });
   }
 };
 
 template <int Width, bool Packed = false>
-DEVICE Channels<Width, Packed> channels_of(const Image& image, int64_t first, int64_t end) {
-  return {uint32_t(image.channel_stride()), int(lesser<int64_t>(Width, end - first))};
+DEVICE Channels<Width, Packed> channels_of(const DeviceImage& image, int64_t left) {
+  return {image.channel_stride, int(lesser<int64_t>(Width, left))};
 }
 
 // Whether every run of `width` channels can be read as Packed.
@@ -127,6 +134,13 @@ template <class S, class T, int Width>
 DEVICE void add_scaled(T (&sums)[Width], T weight, const S (&values)[Width]) {
 #pragma unroll
   for (int r = 0; r < Width; ++r) sums[r] = std::fma(weight, static_cast<T>(values[r]), sums[r]);
+}
+
+// A zero weight keeps out values that are not finite.
+template <class T, int Width>
+DEVICE void add_unless_zero(T (&sums)[Width], T weight, const T (&values)[Width]) {
+#pragma unroll
+  for (int r = 0; r < Width; ++r) sums[r] = weight != 0 ? std::fma(weight, values[r], sums[r]) : sums[r];
 }
 
 // `Count` runs of channels in shared memory, laid out so that neighbouring runs fall in different banks.
@@ -166,6 +180,7 @@ struct Place {
 // Neighbouring threads are neighbours in the memory of the image.
 template <class Kernel>
 struct EachPixel {
+  static constexpr int kLeastBlocks = kLeastBlocksOf<Kernel>;
   Kernel kernel;
   Divisor groups, pixels, width;
   bool channels_last;

@@ -44,6 +44,7 @@ class SmallDivisor {
     int quotient, remainder;
   };
 
+  SmallDivisor() = default;
   DEVICE explicit SmallDivisor(int value) : value_(value), magic_((1U << 31) / uint32_t(greater(value, 1)) + 1) {}
 
   DEVICE Result divide(int n) const {

@@ -9,10 +9,7 @@
 
 namespace regionops::cuda {
 
-#ifndef TW
-#define TW 8
-#endif
-inline constexpr int kTileChannels = RegionIndex::kThreads, kTileWidth = TW;
+inline constexpr int kTileChannels = RegionIndex::kThreads, kTileWidth = 8;
 
 template <class T>
 inline constexpr int kTileHeight = 256 / sizeof(T) / kTileWidth;
@@ -24,7 +21,7 @@ struct Tile {
   int level;
   Footprint footprint;
   int64_t channel;  // Of the first thread.
-  int64_t target;   // The offset of that channel in the level's tensor.
+  int64_t target;   // The offset of its first pixel in the level's tensor.
   int share, shares;
   int64_t partial;  // The number of this share among all that need adding up.
 };
@@ -56,7 +53,7 @@ class MapTiles {
   int64_t blocks() const { return blocks_; }
   int64_t partials() const { return partials_; }
   DEVICE int64_t channels() const { return channels_; }
-  DEVICE const Image& image(int level) const { return levels_[level].image; }
+  DEVICE const DeviceImage& image(int level) const { return levels_[level].image; }
 
   // With `only_shared`, blocks that have a tile to themselves are not counted.
   DEVICE Tile tile(int64_t block, bool only_shared) const {
@@ -78,13 +75,13 @@ class MapTiles {
     const auto [n, part] = parts_.divide(map);
     const Reach reach{block_of(level.image.height, tile_height_, row), block_of(level.image.width, kTileWidth, column)};
     const int64_t channel = channel_block * kTileChannels;
-    return {number, {number * maps_ + map, reach}, channel, level.image.offset(n, part * channels_ + channel, 0),
+    return {number, {number * maps_ + map, reach}, channel, level.image.offset(n, part * channels_ + channel, reach.rows.begin, reach.columns.begin),
             int(share), int(level.shares.value()), partials + block};
   }
 
  private:
   struct Level {
-    Image image;
+    DeviceImage image;
     Divisor across, down, shares;
     int64_t blocks;
   };
@@ -104,15 +101,15 @@ class TileWriter {
   using T = Acc<S>;
   static constexpr int kHeight = kTileHeight<T>;
 
-  DEVICE void write(const Image& image, const Tile& tile, int channels, int thread, const TileSums<T>& sums) {
+  DEVICE void write(const DeviceImage& image, const Tile& tile, int channels, int thread, const TileSums<T>& sums) {
     const auto [rows, columns] = tile.footprint.reach;
     const int height = int(rows.size()), width = int(columns.size());
-    S* corner = image.as<S>() + tile.target + (rows.begin * image.width + columns.begin) * image.pixel_stride();
+    S* corner = image.as<S>() + tile.target;
     if (image.channels_last) {
       if (thread >= channels) return;
 #pragma unroll
-      for (int y = 0; y < kHeight; ++y) {
-        if (y < height) Channels<kTileWidth>{image.channels, width}.write(corner + y * image.width * image.channels + thread, sums[y]);
+      for (int y = 0; y < kHeight; ++y, corner = advanced(corner, image.row_stride)) {
+        if (y < height) Channels<kTileWidth>{image.pixel_stride, width}.write(corner + thread, sums[y]);
       }
       return;
     }
@@ -126,9 +123,9 @@ class TileWriter {
       __syncwarp();
       const int y = top + lane / kTileWidth, x = lane % kTileWidth;
       if (y >= height || x >= width) continue;
-      S* target = corner + first * image.pixels() + y * image.width + x;
+      S* target = corner + image.offset(0, first, y, x);
 #pragma unroll 8
-      for (int c = 0; c < count; ++c, target += image.pixels()) *target = static_cast<S>(turned_[first + c][lane]);
+      for (int c = 0; c < count; ++c, target = advanced(target, image.channel_stride)) *target = static_cast<S>(turned_[first + c][lane]);
     }
   }
 
@@ -167,13 +164,13 @@ struct GatherTiles {
       return shared.writer.write(tiles.image(tile.level), tile, channels, thread, sums);
     }
     T* target = partials + tile.partial * kTileHeight<T> * kTileWidth * kThreads + thread;
+if (thread >= channels) return;
 #pragma unroll
-    for (int y = 0; y < kTileHeight<T>; ++y)
-      Channels<kTileWidth>{kThreads, thread < channels ? kTileWidth : 0}.write(target + y * kTileWidth * kThreads, sums[y]);
+    for (int i = 0; i < kTileHeight<T> * kTileWidth; ++i) target[i * kThreads] = sums[i / kTileWidth][i % kTileWidth];
   }
 };
 
-// The block of each share adds up some of the tile's pixels.
+// A thread adds up one row of one channel. Each share of a tile brings a block for that.
 template <class S, int Levels>
 struct AddShares {
   using T = Acc<S>;
@@ -185,18 +182,19 @@ struct AddShares {
 
   DEVICE void operator()(int64_t block, int thread, Shared& /*shared*/) const {
     const Tile tile = tiles.tile(block, true);
-    const Image& image = tiles.image(tile.level);
+    const DeviceImage& image = tiles.image(tile.level);
     const auto [rows, columns] = tile.footprint.reach;
-    const T* first = partials + (tile.partial - tile.share) * kPixels * kTileChannels;
-    for (int i = tile.share * kThreads + thread; i < kPixels * kTileChannels; i += tile.shares * kThreads) {
-      // Eight pixels, a sector, of each of eight channels.
-      const int channel = i / kTileWidth % kTileChannels, x = i % kTileWidth, y = i / (kTileWidth * kTileChannels);
-      if (y >= rows.size() || x >= columns.size() || tile.channel + channel >= tiles.channels()) continue;
-      T sum = 0;
+    for (int i = tile.share * kThreads + thread; i < rows.size() * kTileChannels; i += tile.shares * kThreads) {
+      const int y = i / kTileChannels, channel = i % kTileChannels;
+      if (tile.channel + channel >= tiles.channels()) continue;
+      const T* row = partials + ((tile.partial - tile.share) * kPixels + y * kTileWidth) * kTileChannels + channel;
+      T sums[kTileWidth] = {};
 #pragma unroll 4
-      for (int share = 0; share < tile.shares; ++share)
-        sum += first[(share * kPixels + y * kTileWidth + x) * kTileChannels + channel];
-      image.as<S>()[tile.target + image.offset(0, channel, (rows.begin + y) * image.width + columns.begin + x)] = static_cast<S>(sum);
+      for (int share = 0; share < tile.shares; ++share) {
+#pragma unroll
+        for (int x = 0; x < kTileWidth; ++x) sums[x] += row[(share * kPixels + x) * kTileChannels];
+      }
+      Channels<kTileWidth>{image.pixel_stride, int(columns.size())}.write_either(image.as<S>() + tile.target + image.offset(0, channel, y, 0), sums);
     }
   }
 };

@@ -21,8 +21,9 @@ struct PoolSamples {
   static constexpr int kWidth = Packed ? Pack<S>::kSize : 4, kRuns = (Packed ? 16 : 8) / kWidth;
 
   Cells cells;
-  Image map;
-  Pooled pooled;
+  DeviceImage map, pooled, argmax;
+  Reduction how;
+  bool first_sample_leads;
   int lane_bits;
   Divisor pixels, batch;
 
@@ -31,11 +32,10 @@ struct PoolSamples {
     const auto [image, pixel] = pixels.divide(i >> lane_bits);
     const auto [set, n] = batch.divide(image);
     const int64_t first = ((set * kRuns << lane_bits) + (i & ((1 << lane_bits) - 1))) * kWidth;
-    const int run_step = kWidth << lane_bits, left = int(lesser<int64_t>(kRuns * run_step, pooled.values.channels - first));
+    const int run_step = kWidth << lane_bits, left = int(lesser<int64_t>(kRuns * run_step, pooled.channels - first));
     if (left <= 0) return;
     const auto cell = cells.cell(n, int(pixel));
-    const auto place = [&, n = n, pixel = pixel](const Image& of, int run) { return of + of.offset(n, first + run * run_step, pixel); };
-    const Reduction how = pooled.reduction;
+    const int64_t pooled_offset = pooled.offset(n, first, 0, pixel), argmax_offset = argmax.offset(n, first, 0, pixel);
 
     T result[kRuns][kWidth];
     int winner[kRuns][kWidth];
@@ -43,15 +43,16 @@ struct PoolSamples {
     for (int run = 0; run < kRuns; ++run) {
       fill(result[run], how == Reduction::max ? -std::numeric_limits<T>::infinity() : T(0));
       fill(winner[run], -1);
-      if (how == Reduction::select)
-        channels_of<kWidth>(pooled.argmax, run * run_step, left).read_indices(place(pooled.argmax, run), winner[run]);
+      const int channel = run * run_step;
+      if (how == Reduction::select && channel < left)
+        channels_of<kWidth>(argmax, left - channel).read_indices(argmax, argmax_offset + int64_t{channel} * argmax.channel_stride, winner[run]);
     }
 
     // Where all the samples miss the map, one stands for them. That bounds the cost of a huge box.
-    const int height = int(map.height), width = int(map.width);
+    const int height = map.height, width = map.width;
     int64_t samples = cell.finite ? cell.samples() : 0;
     if (samples > kWarp && cell.reach(height, width).empty()) samples = 1;
-    const S* source = map.as<const S>() + map.offset(cell.image, cell.part * pooled.values.channels + first, 0);
+    const S* source = map.at<const S>(cell.image, cell.part * pooled.channels + first, 0, 0);
     DEVICE_KEEP_LOOP
     for (int64_t sample = 0; sample < samples; ++sample) {
       T values[kRuns][kWidth] = {};
@@ -66,7 +67,7 @@ struct PoolSamples {
       } else if (how == Reduction::select) {
         for_each_channel([&](T value, T& chosen, int& named) { chosen = named == sample ? value : chosen; });
       } else {
-        const bool leads = sample == 0 && pooled.first_sample_leads;
+        const bool leads = sample == 0 && first_sample_leads;
         for_each_channel([&](T value, T& best, int& leader) {
           if (leads || value > best) best = value, leader = int(sample);
         });
@@ -82,9 +83,13 @@ struct PoolSamples {
         value = how == Reduction::mean ? value * weight : winner[run][r] < 0 ? T(0) : value;
         if (!cell.finite) value = std::numeric_limits<T>::quiet_NaN();
       }
-      channels_of<kWidth>(pooled.values, run * run_step, left).write(place(pooled.values, run).template as<S>(), result[run]);
-      if (how == Reduction::max && pooled.argmax.present())
-        channels_of<kWidth>(pooled.argmax, run * run_step, left).write_indices(place(pooled.argmax, run), winner[run]);
+      const int channel = run * run_step;
+      if (channel >= left) break;
+      channels_of<kWidth>(pooled, left - channel).write_either(pooled.as<S>() + pooled_offset + int64_t{channel} * pooled.channel_stride, result[run]);
+      if (how != Reduction::max || !argmax.present()) continue;
+      with_integers(argmax, [&](auto* stored) {
+        channels_of<kWidth>(argmax, left - channel).write_either(stored + argmax_offset + int64_t{channel} * argmax.channel_stride, winner[run]);
+      });
     }
   }
 
@@ -92,11 +97,12 @@ struct PoolSamples {
   DEVICE void interpolate(const BilinearTap<T>& tap, const S* source, int run_step, int left, T (&values)[kRuns][kWidth]) const {
     if (!tap.inside) return;
     const auto add = [&](int y, int x, T weight) {
-      const S* pixel = source + (y * int(map.width) + x) * map.pixel_stride();
+      const S* pixel = source + uint64_t{uint32_t(y * map.width + x)} * map.pixel_stride;
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         const int channel = run * run_step < left ? run * run_step : 0;  // A run that does not exist repeats the first.
-        channels_of<kWidth, Packed>(map, channel, left).add(values[run], weight, pixel + (Packed ? channel : channel * map.channel_stride()));
+        const S* from = Packed ? advanced(pixel, channel) : pixel + int64_t{channel} * map.channel_stride;
+        channels_of<kWidth, Packed>(map, left - channel).add(values[run], weight, from);
       }
     };
     add(tap.top, tap.left, tap.top_left);
@@ -120,7 +126,7 @@ void pool_samples(const Cells& cells, const Image& map, const Pooled& pooled, in
     const int bits = lesser(TUNE(7, 9), lane_bits(source, ceil_div(values.channels, Kernel::kRuns), Kernel::kWidth));
     const int64_t sets = ceil_div(values.channels, Kernel::kRuns * Kernel::kWidth << bits);
     for_each_index(sets * values.batch * values.pixels() << bits,
-                   Kernel{cells, source, pooled, bits, Divisor(values.pixels()), Divisor(values.batch)});
+                   Kernel{cells, source, values, pooled.argmax, pooled.reduction, pooled.first_sample_leads, bits, Divisor(values.pixels()), Divisor(values.batch)});
   });
 }
 

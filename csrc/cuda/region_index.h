@@ -43,7 +43,7 @@ struct RegionIndex {
 
   int64_t count, rows;  // No map has more rows.
   Extent* extents;
-  // If sorted: the regions' numbers, where each row of each map starts, and the tallest region of each map.
+  // If sorted: the regions' numbers, where each row of each map starts, and the most rows of any.
   const uint64_t* order;
   int64_t* starts;
   int* tallest;
@@ -64,30 +64,30 @@ struct RegionIndex {
     Range candidates{0, count};
     if (order != nullptr) {
       const int64_t* of_map = starts + tile.map * rows;
-      candidates = {of_map[greater(0, own.top - tallest[tile.map] + 1)], of_map[own.bottom]};
+      candidates = {of_map[greater(0, own.top - *tallest + 1)], of_map[own.bottom]};
     }
     for (int64_t first = candidates.begin; first < candidates.end; first += kCandidates) {
       const int size = int(lesser<int64_t>(kCandidates, candidates.end - first));
       const int mine = thread / kWarp * kWarp * kTurns + thread % kWarp;
-      Extent other[kTurns];
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn)
-        other[turn] = mine + turn * kWarp < size ? extents[first + mine + turn * kWarp] : Extent{};
-      unsigned votes[kTurns];
+      const Extent* others = extents + first;
+      unsigned touches = 0;
+#pragma unroll 4
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const int i = mine + turn * kWarp;
+        const Extent other = others[lesser(i, size - 1)];
+        touches |= unsigned((i < size) & (other.top < own.bottom) & (other.bottom > own.top) & (other.left < own.right) & (other.right > own.left)) << turn;
+      }
       int in_warp = 0;
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const auto [top, bottom, left, right] = other[turn];
-        votes[turn] = __ballot_sync(~0U, top < own.bottom && bottom > own.top && left < own.right && right > own.left);
-        in_warp += __popc(votes[turn]);
-      }
+      for (int turn = 0; turn < kTurns; ++turn) in_warp += __popc(__ballot_sync(~0U, (touches >> turn & 1) != 0));
       auto [place, total] = shared.counts.sum(thread, in_warp);
       if (total <= share) continue;
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        if ((votes[turn] >> thread % kWarp & 1) != 0)
-          shared.found[place + votes_before(votes[turn], thread)] = uint16_t(mine + turn * kWarp);
-        place += __popc(votes[turn]);
+      DEVICE_KEEP_LOOP
+      for (int turn = 0, end = place + in_warp; place < end; ++turn) {
+        const bool found = (touches >> turn & 1) != 0;
+        const unsigned votes = __ballot_sync(~0U, found);
+        if (found) shared.found[place + votes_before(votes, thread)] = uint16_t(mine + turn * kWarp);
+        place += __popc(votes);
       }
       __syncthreads();
       visit(List{order, shared.found + share, first, shares, (total - share + shares - 1) / shares});
@@ -109,7 +109,7 @@ struct LocateRegions {
     if (index.tallest == nullptr) return;
     pairs.keys[region] = reach.empty() ? maps * index.rows : map * index.rows + reach.rows.begin;
     pairs.values[region] = region;
-    if (!reach.empty()) atomicMax(index.tallest + map, int(reach.rows.size()));
+    if (!reach.empty()) atomicMax(index.tallest, int(reach.rows.size()));
   }
 };
 
@@ -138,9 +138,9 @@ class IndexedRegions {
       return;
     }
     const int64_t start_count = maps * rows + 1;
-    index_.starts = tables_.emplace(start_count + maps).get();
+    index_.starts = tables_.emplace(start_count + 1).get();
     index_.tallest = reinterpret_cast<int*>(index_.starts + start_count);
-    fill_bytes(index_.tallest, 0, maps * int64_t{sizeof(int)});
+    fill_bytes(index_.tallest, 0, sizeof(int));
     const PairBuffer pairs(count);
     for_each_index(count, LocateRegions<Regions>{regions, index_, pairs.get(), maps});
     const Pairs sorted = sorted_.emplace(pairs.sorted(maps * rows)).get();

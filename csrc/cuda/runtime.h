@@ -16,6 +16,16 @@ inline void check(cudaError_t status) {
   require(status == cudaSuccess, "CUDA error: ", cudaGetErrorString(status));
 }
 
+// `at + count`, in global memory. It is opaque, or the compiler would work out each address from the start.
+template <class E>
+__device__ __forceinline__ E* advanced(E* at, uint32_t count) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(at) : "r"(count), "n"(int{sizeof(E)}));
+  __builtin_assume(__isGlobal(at));
+  return at;
+}
+
+__device__ __forceinline__ void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+
 template <class... Args>
 void start(void (*kernel)(Args...), int64_t blocks, int threads, bool /*has_barriers*/, const Args&... args) {
   kernel<<<static_cast<unsigned>(blocks), threads, 0, stream()>>>(args...);

@@ -22,12 +22,13 @@ struct SampleRegions {
     T sums[kTileHeight<T> * kTileWidth][kThreads];
     Pack<T> weights[kThreads][4 / Pack<T>::kSize];
     Pixels pixels[kThreads];
-    int64_t cells[kThreads];
+    int64_t offsets[kThreads];  // Of the cells' gradients.
     Counter most_samples;
   };
 
   Cells cells;
-  Image grads, argmax;  // Channels-last.
+  Image grads;  // Channels-last, as is `argmax`.
+  Buffer argmax;
   Divisor pixels;
   int height, width, parts;
 
@@ -55,7 +56,7 @@ struct SampleRegions {
         const int count = lesser(batch, list.count - first);
         for (int64_t page = 0; page < samples; page += run) {
           if (slot < count) {
-            if (along == 0) shared.cells[slot] = list[first + slot];
+            if (along == 0) shared.offsets[slot] = list[first + slot] * grads.channels;
             tabulate(list[first + slot], page + along, tile.footprint.reach, thread, shared);
           }
           __syncthreads();
@@ -96,7 +97,7 @@ struct SampleRegions {
   DEVICE void add_page(int64_t channel, int count, int64_t page, int run, int thread, Shared& shared) const {
     DEVICE_KEEP_LOOP
     for (int first = 0; first < count; first += kAhead) {
-      const auto offset = [&](int i) { return shared.cells[lesser(first + i, count - 1)] * grads.channels + channel; };
+      const auto offset = [&](int i) { return shared.offsets[lesser(first + i, count - 1)] + channel; };
       S grad[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) grad[i] = grads.as<const S>()[offset(i)];

@@ -11,6 +11,7 @@ using namespace cuda;
 
 // A thread takes this many rows of this many channels. They make a strip.
 constexpr int kRows = 4, kWidth = 4;
+constexpr int kAhead = 3;  // Rows that are loaded together.
 constexpr int kMostSteps = 256;
 
 // One axis of the resize, or of its transpose.
@@ -45,7 +46,7 @@ struct Band {
   int groups, steps;
 
   Band(const Direction& direction)
-      : groups(int(ceil_div(direction.targets(), Size))), steps(int(direction.most_sources(Size))) {}
+      : groups(int(ceil_div(direction.targets(), Size))), steps(int(round_up(direction.most_sources(Size), Size > 1 ? kAhead : 1))) {}
 
   HOST_DEVICE int entries() const { return steps * groups * Size; }
   int64_t weight_bytes() const { return round_up(entries() * int64_t{sizeof(T)}, 16); }
@@ -87,7 +88,7 @@ struct Tiling {
     const int64_t taps = x.most_sources(1);
     while (lane_bits > 0 && 2 * taps << lane_bits > capacity) --lane_bits;
     // Narrow tiles share more rows between their strips, and wide ones repeat fewer columns.
-    const int64_t room = capacity >> lane_bits, wanted = clamped<int64_t>(TUNE(1, 6) * taps, room / TUNE(2, 4), room);
+    const int64_t room = capacity >> lane_bits, wanted = clamped<int64_t>(TUNE(1, 6) * taps, room / TUNE(2, 3), room);
     const int64_t most_columns = partition_point({1, lesser(to.width, TUNE(3, 2) * room)},
                                                  [&](int64_t count) { return x.most_sources(count + 1) <= wanted; });
     tiles_across = Divisor(ceil_div(to.width, most_columns));
@@ -106,13 +107,12 @@ template <class S, bool Packed>
 struct ResizeTiles {
   using T = Acc<S>;
   static constexpr int kThreads = 256, kLeastBlocks = sizeof(T) == 4 ? 4 : 2, kCapacity = 2048 / sizeof(T);
-  static constexpr int kAhead = Packed ? 4 : 3;  // Rows that are loaded together.
 
   struct Shared {
     SharedRuns<T, kWidth, kCapacity + kCapacity / 8> rows[kRows];
   };
 
-  Image from, to;
+  DeviceImage from, to;
   Band<T, kRows> down;
   Band<T, 1> across;
   Tiling tiling;
@@ -137,18 +137,18 @@ struct ResizeTiles {
       int run = ((item.strip * width + span.begin - left) << tiling.lane_bits) + item.lane;
       const T* weights = across.weights + x;
 #pragma unroll 4
-      for (int at = span.begin; at < span.end; ++at, run += 1 << tiling.lane_bits, weights += across.groups) {
+      for (int at = span.begin; at < span.end; ++at, run += 1 << tiling.lane_bits, weights = advanced(weights, across.groups)) {
         const T weight = *weights;
         if (weight == 0) continue;
 #pragma unroll
         for (int row = 0; row < kRows; ++row) shared.rows[row].add(sums[row], weight, skewed(run));
       }
       const int top = item.group * kRows;
-      S* target = to.as<S>() + to.offset(item.n, item.channel, top * int(to.width) + x);
-      const auto channels = channels_of<kWidth, Packed>(to, item.channel, to.channels);
+      S* target = to.at<S>(item.n, item.channel, top, x);
+      const auto channels = channels_of<kWidth, Packed>(to, to.channels - item.channel);
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        if (top + row < to.height) channels.write(target + row * to.width * to.pixel_stride(), sums[row]);
+      for (int row = 0; row < kRows; ++row, target = advanced(target, to.row_stride)) {
+        if (top + row < to.height) channels.write(target, sums[row]);
       }
     });
   }
@@ -180,24 +180,21 @@ struct ResizeTiles {
 
   DEVICE void gather_down(const Item& item, int x, T (&sums)[kRows][kWidth]) const {
     const Span span = down.spans[item.group];
-    const auto channels = channels_of<kWidth, Packed>(from, item.channel, from.channels);
-    const S* source = from.as<const S>() + from.offset(item.n, item.channel, span.begin * int(from.width) + x);
+    const auto channels = channels_of<kWidth, Packed>(from, from.channels - item.channel);
+    const S* source = from.at<const S>(item.n, item.channel, span.begin, x);
     const T* weights = down.weights + item.group * kRows;
-    const int64_t pitch = from.width * from.pixel_stride();
     DEVICE_KEEP_LOOP
     for (int left = span.end - span.begin; left > 0; left -= kAhead) {
-      S values[kAhead][kWidth];
+      T values[kAhead][kWidth], of_row[kAhead][kRows];
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i, source += pitch) {
-        if (i < left) channels.load(values[i], source);
+      for (int i = 0; i < kAhead; ++i) {
+        channels.load(values[i], source);
+        Channels<kRows, true>{}.load(of_row[i], weights);
+        source = advanced(source, i + 1 < left ? from.row_stride : 0);  // Past the end, weights are zero.
+        weights = advanced(weights, down.groups * kRows);
       }
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i, weights += down.groups * kRows) {
-        if (i >= left) break;
-        Channels<kRows, true>{}.read(weights, [&](int row, T weight) {
-          if (weight != 0) add_scaled(sums[row], weight, values[i]);
-        });
-      }
+      for (int i = 0; i < kAhead * kRows; ++i) add_unless_zero(sums[i % kRows], of_row[i / kRows][i % kRows], values[i / kRows]);
     }
   }
 };
@@ -206,7 +203,7 @@ struct ResizeTiles {
 bool suits_tiles(const BicubicResize& job, const Direction& y, const Direction& x) {
   const int64_t steps = y.most_sources(kRows), taps = x.most_sources(1);
   return greater(steps, taps) <= kMostSteps && steps <= (kRows + 1) * y.most_sources(1) &&
-         (job.to.height + job.to.width + kRows) * kMostSteps <= INT32_MAX &&
+         (job.to.height + job.to.width + kRows) * (kMostSteps + kAhead) <= INT32_MAX &&
          job.to.height * job.from.width <= 4 * (job.from.pixels() + job.to.pixels());
 }
 

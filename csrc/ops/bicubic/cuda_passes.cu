@@ -73,14 +73,19 @@ struct Pass {
     const Span span = transposed ? table.readers[target] : table.windows[target];
     const S* source = from + (first * sources + span.begin) * step + within;
     T sums[kWidth] = {};
-#pragma unroll 4
+    DEVICE_KEEP_LOOP
     for (int at = span.begin; at < span.end; ++at, source += step) {
       const T weight = transposed ? table.weights[(target - table.windows[at].begin) * table.live + at]
                                   : table.weights[(at - span.begin) * table.live + target];
-      if (weight != 0) Channels<kWidth>{sources * step, count}.add(sums, weight, source);
+      T values[kWidth];
+#pragma unroll
+      for (int r = 0; r < kWidth; ++r) values[r] = static_cast<T>(source[lesser(r, count - 1) * sources * step]);
+      add_unless_zero(sums, weight, values);
     }
-    Channels<kWidth>{targets.value() * step, count}.write(
-        to + (first * targets.value() + target) * step + within, sums);
+#pragma unroll
+    for (int r = 0; r < kWidth; ++r) {
+      if (r < count) to[((first + r) * targets.value() + target) * step + within] = static_cast<D>(sums[r]);
+    }
   }
 };
 

@@ -7,14 +7,26 @@ namespace regionops {
 namespace {
 
 using namespace cuda;
+#ifndef MW
+#define MW 8
+#endif
 
-MaxPooling unbatched(const MaxPooling& job) {
-  return {job.input.unbatched(), job.pooled.unbatched(), job.indices.unbatched(), job.y, job.x};
-}
+// The planes of NCHW count as the channels of one image.
+struct Job {
+  DeviceImage input, pooled;
+  Buffer indices;
+  PoolAxis y, x;
+  bool compact;
+
+  explicit Job(const MaxPooling& job)
+      : input(job.input.unbatched()), pooled(job.pooled.unbatched()), indices(job.indices), y(job.y), x(job.x), compact(job.compact()) {}
+};
 
 // An image with one pixel for each `rows` x `columns` of this one.
 Image coarsened(const Image& image, int rows, int columns) {
-  return {{}, image.batch, image.channels, ceil_div(image.height, rows), ceil_div(image.width, columns), image.channels_last};
+  Image coarse = image.unbatched();
+  coarse.height = ceil_div(image.height, rows), coarse.width = ceil_div(image.width, columns);
+  return coarse;
 }
 
 template <class S>
@@ -44,75 +56,77 @@ struct Leaders {
 template <class S, bool Packed, bool WithIndices, int Rows, int Step>
 struct PoolWindows {
   using T = Acc<S>;
-  static constexpr int kWidth = Rows > 1 ? 4 : Packed ? Pack<S>::kSize : sizeof(T) == 4 ? 8 : 4;
-  MaxPooling job;
+  static constexpr int kWidth = Rows == 1 && Packed ? Pack<S>::kSize : Rows == 1 && sizeof(T) == 4 ? MW : 4;
+  static constexpr int kLeastBlocks = sizeof(T) == 4 ? (Rows > 1 && WithIndices ? 3 : 4) : 2;
+  Job job;
 
   DEVICE void operator()(Place at) const {
-    const int top = at.y * Rows, windows = int(lesser<int64_t>(Rows, job.y.outputs - top));
+    const int top = at.y * Rows, windows = lesser(Rows, job.pooled.height - top);
     const Range columns = job.x.taps(at.x);
     // Rows count as taps of the first window.
     const Range rows{job.y.taps(top).begin, job.y.taps(top + windows - 1).end + windows - 1};
-    const bool compact = job.compact(), hollow = rows.empty() || columns.empty();
-    const int left = int(job.x.position(at.x, columns.begin)), count = int(columns.size());
-    const auto first_index = [&](int window, int64_t row) {
-      return int(compact ? (row - window) * job.x.kernel + columns.begin : job.y.position(top, row) * job.x.inputs + left);
-    };
+    const bool hollow = rows.empty() || columns.empty();
+    const int height = hollow ? 0 : int(rows.size()), width = int(columns.size()), first_row = int(rows.begin);
+    const uint32_t y = hollow ? 0 : job.y.position(top, rows.begin), x = hollow ? 0 : job.x.position(at.x, columns.begin);
+    // Steps are only taken between real pixels, where they fit.
+    const auto down = uint32_t(job.y.dilation), along = uint32_t(job.x.dilation);
+    const uint32_t index_down = job.compact ? job.x.kernel : down * job.input.width, index_along = job.compact ? 1 : along;
+    const uint32_t first_index = job.compact ? first_row * index_down + columns.begin : y * job.input.width + x;
+    const auto index_of = [&](int window, int row) { return int(first_index + (row - (job.compact ? window : 0)) * index_down); };
     Leaders<T, kWidth> best[Rows];
 #pragma unroll
-    for (int window = 0; window < Rows; ++window)
-      best[window].start(hollow ? -1 : first_index(window, greater<int64_t>(rows.begin, window)));
+    for (int window = 0; window < Rows; ++window) best[window].start(hollow ? -1 : index_of(window, greater(0, window - first_row)));
 
-    const auto inputs = channels_of<kWidth, Packed>(job.input, at.channel, job.input.channels);
-    const int64_t tap_stride = job.x.dilation * job.input.pixel_stride();
-    const int index_step = compact ? 1 : int(job.x.dilation);
-    const S* source = job.input.as<const S>() +
-                      job.input.offset(at.n, at.channel, hollow ? 0 : job.y.position(top, rows.begin) * job.x.inputs + left);
-    const auto scan = [&](Leaders<T, kWidth>& leaders, int index) {
+    const auto inputs = channels_of<kWidth, Packed>(job.input, job.input.channels - at.channel);
+    const S* source = job.input.at<const S>(at.n, at.channel, y, x);
+    const auto scan = [&](Leaders<T, kWidth>& leaders, uint32_t index) {
+      const S* tap = source;
       DEVICE_KEEP_LOOP
-      for (int first = 0; first < count; first += Step) {
+      for (int left = width; left > 0; left -= Step) {
 #pragma unroll
         for (int i = 0; i < Step; ++i) {
-          const int tap = lesser(first + i, count - 1);  // The last may be offered again.
-          inputs.read(source + tap * tap_stride,
-                      [&](int r, S value) { leaders.offer(r, static_cast<T>(value), index + tap * index_step); });
+          inputs.read(tap, [&](int r, S value) { leaders.offer(r, static_cast<T>(value), int(index)); });
+          const bool more = i + 1 < left;  // The last may be offered again.
+          tap = advanced(tap, more ? along * job.input.pixel_stride : 0);
+          index += more ? index_along : 0;
         }
       }
     };
     DEVICE_KEEP_LOOP
-    for (int64_t row = rows.begin; row < rows.end; ++row, source += job.y.dilation * job.x.inputs * job.input.pixel_stride()) {
+    for (int row = 0; row < height; ++row, source += uint64_t{down} * job.input.row_stride) {
       if constexpr (Rows == 1) {
-        scan(best[0], first_index(0, row));
+        scan(best[0], index_of(0, row));
       } else {
         Leaders<T, kWidth> line;
         line.start(0);
         scan(line, 0);
 #pragma unroll
         for (int window = 0; window < Rows; ++window) {
-          if (!Range{0, job.y.kernel}.holds(row - window)) continue;
+          if (uint32_t(first_row) + row - window >= uint32_t(job.y.kernel)) continue;
 #pragma unroll
-          for (int r = 0; r < kWidth; ++r) best[window].offer(r, line.values[r], first_index(window, row) + line.indices[r]);
+          for (int r = 0; r < kWidth; ++r) best[window].offer(r, line.values[r], int(uint32_t(index_of(window, row)) + line.indices[r]));
         }
       }
     }
 
-    const auto outputs = channels_of<kWidth, Packed>(job.pooled, at.channel, job.pooled.channels);
+    const auto outputs = channels_of<kWidth, Packed>(job.pooled, job.pooled.channels - at.channel);
+    int64_t offset = job.pooled.offset(at.n, at.channel, top, at.x);
 #pragma unroll
-    for (int window = 0; window < Rows; ++window) {
+    for (int window = 0; window < Rows; ++window, offset += job.pooled.row_stride) {
       if (window >= windows) break;
-      const int64_t offset = job.pooled.offset(at.n, at.channel, (top + window) * int(job.x.outputs) + at.x);
       outputs.write(job.pooled.as<S>() + offset, best[window].values);
-      if constexpr (WithIndices) outputs.write_indices(job.indices + offset, best[window].indices);
+      if constexpr (WithIndices) with_integers(job.indices, [&](auto* indices) { outputs.write(indices + offset, best[window].indices); });
     }
   }
 };
 
 template <class S, bool Packed, bool WithIndices>
 void pool(const MaxPooling& job) {
-  constexpr int kRows = 4;
-  if (job.y.stride == 1 && job.y.dilation == 1 && job.x.dilation == 1 && job.y.kernel > 2)
-    return for_each_pixel(coarsened(job.pooled, kRows, 1), PoolWindows<S, Packed, WithIndices, kRows, 3>{job});
-  if (job.x.kernel % 2 == 0) return for_each_pixel(job.pooled, PoolWindows<S, Packed, WithIndices, 1, 2>{job});
-  for_each_pixel(job.pooled, PoolWindows<S, Packed, WithIndices, 1, 3>{job});
+  const auto run = [&]<int Rows, int Step>() {
+    for_each_pixel(coarsened(job.pooled, Rows, 1), PoolWindows<S, Packed, WithIndices, Rows, Step>{Job(job)});
+  };
+  if (job.y.stride == 1 && job.y.dilation == 1 && job.x.dilation == 1 && job.y.kernel > 2) return run.template operator()<4, 3>();
+  job.x.kernel % 2 == 0 ? run.template operator()<1, 2>() : run.template operator()<1, 3>();
 }
 
 // Calls `visit(window, tap)`, in rising order of window, for those that hold any of `Side` pixels from `pixel`
@@ -124,7 +138,7 @@ DEVICE void for_each_window(const PoolAxis& axis, const Divisor& stride, int pix
     const int first = padded < axis.kernel ? 0 : stride.quotient(int(padded - axis.kernel)) + 1;
     int tap = int(padded - first * axis.stride);
     DEVICE_KEEP_LOOP
-    for (int o = first; o < axis.outputs && tap > -Side; ++o, tap -= int(axis.stride)) visit(o, tap);
+    for (int o = first; o < int(axis.outputs) && tap > -Side; ++o, tap -= int(axis.stride)) visit(o, tap);
   } else {
     const int64_t least = greater<int64_t>(0, ceil_div(padded - (axis.outputs - 1) * axis.stride, axis.dilation));
     DEVICE_KEEP_LOOP
@@ -142,19 +156,18 @@ struct GatherWindows {
   using T = Acc<S>;
   static constexpr int kWidth = Packed ? Pack<S>::kSize : 4;
   static constexpr bool kCompact = sizeof(Index) < 8;
-  MaxPooling job;
+  Job job;
   Divisor stride_y, stride_x;
 
   DEVICE void operator()(Place at) const {
-    const int top = at.y * Side, left = at.x * Side, width = int(job.x.inputs);
-    const auto outputs = channels_of<kWidth, Packed>(job.pooled, at.channel, job.pooled.channels);
-    const int64_t first = job.pooled.offset(at.n, at.channel, 0);
+    const int top = at.y * Side, left = at.x * Side, width = job.input.width;
+    const auto outputs = channels_of<kWidth, Packed>(job.pooled, job.pooled.channels - at.channel);
     T sums[Side][Side][kWidth] = {};
     for_each_window<Side>(job.y, stride_y, top, [&](int oy, int i) {
       for_each_window<Side>(job.x, stride_x, left, [&](int ox, int j) {
-        const int64_t offset = first + (oy * int(job.x.outputs) + ox) * job.pooled.pixel_stride();
+        const int64_t offset = job.pooled.offset(at.n, at.channel, oy, ox);
         unsigned named[kWidth];
-        S grads[kWidth];
+        T grads[kWidth];
         outputs.read(job.indices.as<const Index>() + offset, [&](int r, Index index) {
           named[r] = kCompact || uint64_t(index) <= INT32_MAX ? unsigned(index) : ~0U;
         });
@@ -167,7 +180,7 @@ struct GatherWindows {
             const unsigned mine = kCompact ? unsigned(i + dy) * unsigned(job.x.kernel) + j + dx : unsigned(top + dy) * width + left + dx;
 #pragma unroll
             for (int r = 0; r < kWidth; ++r) {
-              if (named[r] == mine) sums[dy][dx][r] += static_cast<T>(grads[r]);
+              if (named[r] == mine) sums[dy][dx][r] += grads[r];
             }
           }
         }
@@ -175,27 +188,24 @@ struct GatherWindows {
     });
 #pragma unroll
     for (int dy = 0; dy < Side; ++dy) {
-      if (top + dy < job.y.inputs) write_row(at, (top + dy) * width + left, lesser(Side, width - left), sums[dy]);
+      if (top + dy < job.input.height) write_row(job.input.at<S>(at.n, at.channel, top + dy, left), outputs.count, lesser(Side, width - left), sums[dy]);
     }
   }
 
  private:
-  DEVICE void write_row(Place at, int pixel, int count, const T (&sums)[Side][kWidth]) const {
-    const Image& image = job.input;
-    const auto inputs = channels_of<kWidth, Packed>(image, at.channel, image.channels);
-    S* target = image.as<S>() + image.offset(at.n, at.channel, pixel);
+  DEVICE void write_row(S* target, int channels, int pixels, const T (&sums)[Side][kWidth]) const {
     if constexpr (Packed) {
 #pragma unroll
-      for (int dx = 0; dx < Side; ++dx) {
-        if (dx < count) inputs.write(target + dx * image.channels, sums[dx]);
+      for (int dx = 0; dx < Side; ++dx, target = advanced(target, job.input.pixel_stride)) {
+        if (dx < pixels) Channels<kWidth, true>{}.write(target, sums[dx]);
       }
     } else {
 #pragma unroll
-      for (int r = 0; r < kWidth; ++r) {
+      for (int r = 0; r < kWidth; ++r, target = advanced(target, job.input.channel_stride)) {
         T along[Side];
 #pragma unroll
         for (int dx = 0; dx < Side; ++dx) along[dx] = sums[dx][r];
-        if (r < inputs.count) Channels<Side>{image.pixel_stride(), count}.write(target + r * inputs.stride, along);
+        if (r < channels) Channels<Side>{job.input.pixel_stride, pixels}.write_either(target, along);
       }
     }
   }
@@ -204,7 +214,7 @@ struct GatherWindows {
 // The pixel that the index at `at` names, or a negative number.
 DEVICE int64_t named_pixel(const MaxPooling& job, Place at) {
   int64_t stored[1];
-  Channels<1>{1, 1}.read_indices(job.indices + job.pooled.offset(at.n, at.channel, at.pixel), stored);
+  Channels<1>{}.read_indices(job.indices, job.pooled.offset(at.n, at.channel, at.pixel), stored);
   return job.pixel_of(stored[0], at.y, at.x);
 }
 
@@ -234,23 +244,22 @@ struct ExpandIndices {
 
 template <>
 void MaxPoolForward::run<Backend::cuda>() const {
-  const MaxPooling job = unbatched(*this);
   dispatch_floating(input.dtype, [&]<class S>() {
-    dispatch_packing<S>(all_pack<S>(job), [&]<bool Packed>() {
-      indices.present() ? pool<S, Packed, true>(job) : pool<S, Packed, false>(job);
+    dispatch_packing<S>(all_pack<S>(*this), [&]<bool Packed>() {
+      indices.present() ? pool<S, Packed, true>(*this) : pool<S, Packed, false>(*this);
     });
   });
 }
 
 template <>
 void MaxPoolBackward::run<Backend::cuda>() const {
-  const MaxPooling job = unbatched(*this);
+  const Job job(*this);
   const Divisor down(y.stride), along(x.stride);
   dispatch_floating(input.dtype, [&]<class S>() {
     dispatch_integer(indices.dtype, [&]<class Index>() {
-      if (y.dilation > 1 || x.dilation > 1) return for_each_pixel(job.input, GatherWindows<S, Index, false, 1>{job, down, along});
-      dispatch_packing<S>(all_pack<S>(job), [&]<bool Packed>() {
-        for_each_pixel(coarsened(job.input, 2, 2), GatherWindows<S, Index, Packed, 2>{job, down, along});
+      if (y.dilation > 1 || x.dilation > 1) return for_each_pixel(input.unbatched(), GatherWindows<S, Index, false, 1>{job, down, along});
+      dispatch_packing<S>(all_pack<S>(*this), [&]<bool Packed>() {
+        for_each_pixel(coarsened(input, 2, 2), GatherWindows<S, Index, Packed, 2>{job, down, along});
       });
     });
   });

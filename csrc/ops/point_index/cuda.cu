@@ -1,3 +1,4 @@
+#include "cuda/divisor.h"
 #include "cuda/warps.h"
 #include "ops/point_index/cuda_hits.h"
 
@@ -11,7 +12,7 @@ struct WriteVoxels {
     WarpCounts<kThreads> counts;
   };
 
-  VoxelGrid grid;
+  Divisor widths, heights;
   int64_t capacity;
   Voxelize::Result result;
 
@@ -29,11 +30,13 @@ struct WriteVoxels {
       before.voxels += total >> 16;
       if (kept) result.points[place] = hits.point(i);
       if (!starts) continue;
+      const auto [pillar, z] = heights.divide(voxel);
+      const auto [x, y] = widths.divide(pillar);
       int32_t* coords = result.coords + 4 * m;
       coords[0] = int32_t(r);
-      coords[1] = int32_t(voxel / (grid.y * grid.z));
-      coords[2] = int32_t(voxel / grid.z % grid.y);
-      coords[3] = int32_t(voxel % grid.z);
+      coords[1] = int32_t(x);
+      coords[2] = int32_t(y);
+      coords[3] = int32_t(z);
       result.offsets[m] = place;
     }
     if (thread == 0 && hits.is_last_box) result.offsets[before.voxels] = int64_t(before.kept);
@@ -78,7 +81,7 @@ void Voxelize::run<Backend::cuda>() const {
   if (scene.box_count == 0) return fill_bytes(allocate(0, 0).offsets, 0, sizeof(int64_t));
   dispatch_real(scene.points.dtype, [&]<class G>() {
     const Hits<G> hits(scene, grid, capacity);
-    hits.for_each_box(WriteVoxels{grid, capacity, allocate(int64_t(hits.total().voxels), int64_t(hits.total().kept))});
+    hits.for_each_box(WriteVoxels{Divisor(grid.y), Divisor(grid.z), capacity, allocate(int64_t(hits.total().voxels), int64_t(hits.total().kept))});
   });
 }
 

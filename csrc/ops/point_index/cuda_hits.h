@@ -20,8 +20,8 @@ struct CountHits {
 
   struct Shared {
     unsigned counts[kStretch];
+    unsigned hits, kept, voxels;
     Counter next;
-    Tally tally;
   };
 
   PointIndex<G> index;
@@ -30,8 +30,8 @@ struct CountHits {
   Tally* tallies;
 
   DEVICE void operator()(int64_t r, int thread, Shared& shared) const {
-    Tally mine{};
-    if (thread == 0) shared.tally = {};
+    unsigned hits = 0, kept = 0, voxels = 0;
+    if (thread == 0) shared.hits = shared.kept = shared.voxels = 0;
     for (int64_t first = 0; first < grid.size();) {
       const int size = int(lesser<int64_t>(kStretch, grid.size() - first));
       for (int i = thread; i < size; i += kThreads) shared.counts[i] = 0;
@@ -42,19 +42,17 @@ struct CountHits {
         if (at >= size) atomicMin(&shared.next, Counter(first + at));
         if (at < 0 || at >= size) return;
         const unsigned earlier = atomicAdd(&shared.counts[at], 1U);
-        mine += {1, earlier < capacity, earlier == 0};
+        hits += 1, kept += earlier < capacity ? 1 : 0, voxels += earlier == 0 ? 1 : 0;
       });
       __syncthreads();
       first = int64_t(shared.next);
       __syncthreads();
     }
-    if (mine.hits > 0) {
-      atomicAdd(&shared.tally.hits, mine.hits);
-      atomicAdd(&shared.tally.kept, mine.kept);
-      atomicAdd(&shared.tally.voxels, mine.voxels);
-    }
+    atomicAdd(&shared.hits, hits);
+    atomicAdd(&shared.kept, kept);
+    atomicAdd(&shared.voxels, voxels);
     __syncthreads();
-    if (thread == 0) tallies[r] = shared.tally;
+    if (thread == 0) tallies[r] = {shared.hits, shared.kept, shared.voxels};
   }
 };
 
@@ -81,6 +79,7 @@ struct SumTallies {
     for (int64_t r = own.begin; r < own.end; ++r) mine.total += tallies[r], mine.most_hits = greater(mine.most_hits, tallies[r].hits);
     shared.of_thread[thread] = mine;
     __syncthreads();
+#pragma unroll 4
     for (int other = 0; other < thread; ++other) {
       before.total += shared.of_thread[other].total;
       mine.most_hits = greater(mine.most_hits, shared.of_thread[other].most_hits);
@@ -113,7 +112,7 @@ struct ListHits {
   static constexpr int kThreads = cuda::kThreads;
 
   struct Shared {
-    Counter place;
+    unsigned listed;
   };
 
   PointIndex<G> index;
@@ -122,10 +121,10 @@ struct ListHits {
   Pairs hits;
 
   DEVICE void operator()(int64_t r, int thread, Shared& shared) const {
-    if (thread == 0) shared.place = before[r].hits;
+    if (thread == 0) shared.listed = 0;
     __syncthreads();
     index.search(r, grid, thread, [&](int64_t point, Voxel voxel) {
-      const Counter at = atomicAdd(&shared.place, Counter{1});
+      const Counter at = before[r].hits + atomicAdd(&shared.listed, 1U);
       hits.keys[at] = point;
       hits.values[at] = r * grid.size() + voxel.number(grid);
     });
@@ -196,7 +195,6 @@ class Hits {
     for_each_block(scene.box_count, CountHits<G>{*index_, grid, capacity, tallies_.get()});
     for_each_block(1, SumTallies{tallies_.get(), scene.box_count});
     read_back(&summary_, tallies_.get() + scene.box_count, sizeof summary_);
-    require(summary_.most_hits <= UINT32_MAX, "on CUDA a box must hold fewer than 2^32 points");
   }
 
   const Tally& total() const { return summary_.total; }

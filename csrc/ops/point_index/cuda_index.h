@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "core/error.h"
 #include "cuda/launch.h"
 #include "geometry/point_grid.h"
 #include "ops/point_index/kernels.h"
@@ -31,14 +32,14 @@ struct PointIndex {
     const Box3d<G> own = box(r);
     if (own.is_void()) return;
     const int64_t sample = scene.box_samples[r];
-    const auto test = [&](Range places) {
-      constexpr int kAhead = 8;  // Points that are loaded together.
+    // `Ahead` points are loaded together.
+    const auto test = [&]<int Ahead>(Range places) {
       const auto number = [&](int64_t at) { return by_slot != nullptr ? by_slot[at] : at; };
       const auto local = [&](int64_t i) { return own.local(point(i)[0], point(i)[1], point(i)[2]); };
-      for (int64_t first = places.begin + thread; first < places.end; first += kAhead * kThreads) {
+      for (int64_t first = places.begin + thread; first < places.end; first += Ahead * kThreads) {
         unsigned held = 0;
 #pragma unroll
-        for (int i = 0; i < kAhead; ++i) {
+        for (int i = 0; i < Ahead; ++i) {
           const int64_t at = first + i * kThreads;
           held |= unsigned(own.holds(local(number(lesser(at, places.end - 1)))) & (at < places.end)) << i;
         }
@@ -50,9 +51,9 @@ struct PointIndex {
     };
     if (by_slot == nullptr) {
       const Samples samples = scene.point_samples;
-      return test(samples.listed != nullptr ? Range{0, scene.point_count} : block_of(scene.point_count, samples.run, sample));
+      return test.template operator()<8>(samples.listed != nullptr ? Range{0, scene.point_count} : block_of(scene.point_count, samples.run, sample));
     }
-    grid().for_each_run(own.bounds(), sample, [&](Range slots) { test({int64_t(starts[slots.begin]), int64_t(starts[slots.end])}); });
+    grid().for_each_run(own.bounds(), sample, [&](Range slots) { test.template operator()<1>({int64_t(starts[slots.begin]), int64_t(starts[slots.end])}); });
   }
 };
 
@@ -82,6 +83,7 @@ template <class G>
 class HeldPointIndex {
  public:
   explicit HeldPointIndex(const Scene& scene) : index_{scene, PointGrid::side_bits_for(scene.point_count), nullptr, nullptr, nullptr} {
+    require(scene.point_count <= UINT32_MAX, "on CUDA there must be fewer than 2^32 points, but got ", scene.point_count);
     const int64_t each = scene.point_samples.listed != nullptr ? scene.point_count : scene.point_samples.run;
     if (each <= TUNE(10, 1 << 15) && each * scene.box_count <= 1 << 24) return;
     const int64_t slots = int64_t{1} << (2 * index_.side_bits), counters = 2 + slots + 1;

@@ -10,6 +10,7 @@ namespace {
 #ifndef GB
 #define GB 4
 #define GR 2
+#define GP 1
 #endif
 
 template <class S, class G>
@@ -22,7 +23,7 @@ struct PatchRegions {
 
   struct Slot {
     alignas(16) T weights[2 * kSide][kTileWidth];  // Of a line of bins on each line of pixels.
-    const S* grads;
+    int64_t offset;  // Of the first gradient.
     unsigned lines;  // Those that read the tile.
   };
 
@@ -32,7 +33,7 @@ struct PatchRegions {
 
   Boxes<kMaxLevels> boxes;
   Patches patches;
-  Image grads;  // Channels-last.
+  DeviceImage grads;  // Channels-last.
 
   DEVICE Footprint footprint(int64_t number) const {
     const Patches::Patch patch = patches[number];
@@ -68,34 +69,43 @@ struct PatchRegions {
       reads = true;
     });
     const unsigned lines = __ballot_sync(~0U, reads);
-    if (line > 0) return;
-    slot.lines = lines;
-    slot.grads = grads.as<const S>() + grads.offset(patch.k, tile.channel, patch.rows.begin * grads.width + patch.columns.begin);
+    const int64_t offset = grads.offset(patch.k, tile.channel, patch.rows.begin, patch.columns.begin);
+    if (line == 0) slot.lines = lines, slot.offset = offset;
+#if GP
+    constexpr int kLine = 128 / sizeof(S), kLines = kTileChannels / kLine;
+    const unsigned columns = lines >> kSide;
+    const int q = __ffs(int(columns)) - 1 + line / kLines, channel = line % kLines * kLine;
+    if (columns == 0 || (columns >> q & 1) == 0 || tile.channel + channel >= grads.channels) return;
+    for (unsigned rows = lines & 0xFFFF; rows != 0; rows &= rows - 1)
+      prefetch(grads.as<const S>() + offset + grads.offset(0, 0, __ffs(int(rows)) - 1, q) + channel);
+#endif
   }
 
   DEVICE void add(const Slot& slot, int thread, TileSums<T>& sums) const {
     const unsigned rows = slot.lines & 0xFFFF, columns = slot.lines >> kSide;
     if (rows == 0 || columns == 0) return;
     const int bottom = kWarp - __clz(int(rows)), left = __ffs(int(columns)) - 1, right = kWarp - __clz(int(columns));
+    const S* first = grads.as<const S>() + slot.offset + thread;
     DEVICE_KEEP_LOOP
     for (int p = __ffs(int(rows)) - 1; p < bottom; p += kRows) {
       T along[kRows][kTileWidth] = {};
       DEVICE_KEEP_LOOP
       for (int q = left; q < right; q += kColumns) {
-        const S* source = slot.grads + (p * grads.width + q) * grads.channels + thread;
-        S loaded[kRows][kColumns];
+        const S* source = first + grads.offset(0, 0, p, q);
+        T loaded[kRows][kColumns];
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
-          Channels<kColumns>{grads.channels, p + i < bottom ? right - q : 0}.load(loaded[i], source + i * grads.width * grads.channels);
+          if (i > 0) source = advanced(source, p + i < bottom ? grads.row_stride : 0);
+          Channels<kColumns>{grads.pixel_stride, right - q}.load(loaded[i], source);
         }
 #pragma unroll
         for (int j = 0; j < kColumns; ++j) {
-          if (q + j >= right) break;
+          if (j > 0 && q + j >= right) break;
           // Skipping zeros keeps a gradient that is not finite from the pixels that its bin does not read.
           Channels<kTileWidth, true>{}.read(slot.weights[kSide + q + j], [&](int x, T weight) {
 #pragma unroll
             for (int i = 0; i < kRows; ++i) {
-              if (weight != 0) along[i][x] = std::fma(weight, static_cast<T>(loaded[i][j]), along[i][x]);
+              if (weight != 0) along[i][x] = std::fma(weight, loaded[i][j], along[i][x]);
             }
           });
         }
@@ -103,9 +113,7 @@ struct PatchRegions {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         if (p + i >= bottom) break;
-        Channels<kHeight, true>{}.read(slot.weights[p + i], [&](int y, T weight) {
-          if (weight != 0) add_scaled(sums[y], weight, along[i]);
-        });
+        Channels<kHeight, true>{}.read(slot.weights[p + i], [&](int y, T weight) { add_unless_zero(sums[y], weight, along[i]); });
       }
     }
   }

@@ -61,6 +61,13 @@ namespace regionops::cuda {
 
 inline constexpr int64_t kMostBlocks = 37;  // Few, so that work needs several grids.
 
+template <class E>
+E* advanced(E* at, uint32_t count) {
+  return at + count;
+}
+
+inline void prefetch(const void* /*at*/) {}
+
 // Blocks, and the threads of each, run in a new order on every launch.
 void run_grid(int64_t blocks, int threads, bool has_barriers, const std::function<void()>& thread);
 
