@@ -25,7 +25,7 @@ DEVICE void with_integers(Buffer buffer, Body&& body) {
 }
 
 // Channels of one pixel in global memory, `stride` apart. Only the first `count` exist. If `Packed`, they are
-// adjacent, aligned and all there, and may be in shared memory too.
+// adjacent, aligned and all there, and may be read from shared memory too.
 template <int Width, bool Packed = false>
 struct Channels {
   uint32_t stride;
@@ -63,7 +63,7 @@ struct Channels {
         Pack<E, Width> pack;
 #pragma unroll
         for (int r = 0; r < pack.kSize; ++r) pack.values[r] = static_cast<E>(values[first + r]);
-        *reinterpret_cast<Pack<E, Width>*>(to + first) = pack;
+        store_whole(reinterpret_cast<Pack<E, Width>*>(to + first), pack);
       }
     } else {
 #pragma unroll

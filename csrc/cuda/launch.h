@@ -1,8 +1,6 @@
 // Kernels are structs with a device operator(). Work that is too much for one grid takes several.
 #pragma once
 
-#include <cstdlib>  // TUNE
-#define TUNE(i, d) (getenv("T" #i) ? atoi(getenv("T" #i)) : (d))  // TUNE
 
 #include "core/portable.h"
 #include "cuda/runtime.h"

@@ -120,10 +120,10 @@ void pool_samples(const Cells& cells, const Image& map, const Pooled& pooled, in
   // A sample from planes costs about what turning two pixels does.
   const bool packs = sizeof(G) < 8 && values.channels % kPackedWidth == 0;
   std::optional<ChannelsLast> turned;
-  const Image& source = packs && double(values.numel()) * double(samples) * TUNE(6, 2) > double(map.numel()) ? *turned.emplace(map) : map;
+  const Image& source = packs && double(values.numel()) * double(samples) * 2 > double(map.numel()) ? *turned.emplace(map) : map;
   dispatch_packing<G>(packs && can_pack(source, kPackedWidth), [&]<bool Packed>() {
     using Kernel = PoolSamples<S, Cells, Packed>;
-    const int bits = lesser(TUNE(7, 9), lane_bits(source, ceil_div(values.channels, Kernel::kRuns), Kernel::kWidth));
+    const int bits = lane_bits(source, ceil_div(values.channels, Kernel::kRuns), Kernel::kWidth);
     const int64_t sets = ceil_div(values.channels, Kernel::kRuns * Kernel::kWidth << bits);
     for_each_index(sets * values.batch * values.pixels() << bits,
                    Kernel{cells, source, values, pooled.argmax, pooled.reduction, pooled.first_sample_leads, bits, Divisor(values.pixels()), Divisor(values.batch)});

@@ -57,8 +57,9 @@ struct RegionIndex {
   }
 
   // Calls `visit(List)` in all threads, until it has had its share of the regions that touch `tile`.
+  // Returns whether there were any.
   template <class Visit>
-  DEVICE void for_each_list(const Footprint& tile, int share, int shares, int thread, Shared& shared,
+  DEVICE bool for_each_list(const Footprint& tile, int share, int shares, int thread, Shared& shared,
                             Visit&& visit) const {
     const Extent own = extent_of(tile);
     Range candidates{0, count};
@@ -66,20 +67,21 @@ struct RegionIndex {
       const int64_t* of_map = starts + tile.map * rows;
       candidates = {of_map[greater(0, own.top - *tallest + 1)], of_map[own.bottom]};
     }
+    bool any = false;
     for (int64_t first = candidates.begin; first < candidates.end; first += kCandidates) {
       const int size = int(lesser<int64_t>(kCandidates, candidates.end - first));
       const int mine = thread / kWarp * kWarp * kTurns + thread % kWarp;
       const Extent* others = extents + first;
       unsigned touches = 0;
+      const int turns = lesser(kTurns, (size - (mine - thread % kWarp) + kWarp - 1) / kWarp);
 #pragma unroll 4
-      for (int turn = 0; turn < kTurns; ++turn) {
+      for (int turn = 0; turn < turns; ++turn) {
         const int i = mine + turn * kWarp;
         const Extent other = others[lesser(i, size - 1)];
         touches |= unsigned((i < size) & (other.top < own.bottom) & (other.bottom > own.top) & (other.left < own.right) & (other.right > own.left)) << turn;
       }
       int in_warp = 0;
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) in_warp += __popc(__ballot_sync(~0U, (touches >> turn & 1) != 0));
+      for (int turn = 0; turn < turns; ++turn) in_warp += __popc(__ballot_sync(~0U, (touches >> turn & 1) != 0));
       auto [place, total] = shared.counts.sum(thread, in_warp);
       if (total <= share) continue;
       DEVICE_KEEP_LOOP
@@ -91,7 +93,9 @@ struct RegionIndex {
       }
       __syncthreads();
       visit(List{order, shared.found + share, first, shares, (total - share + shares - 1) / shares});
+      any = true;
     }
+    return any;
   }
 };
 

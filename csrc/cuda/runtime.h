@@ -24,6 +24,20 @@ __device__ __forceinline__ E* advanced(E* at, uint32_t count) {
   return at;
 }
 
+// To global memory in one access, which the compiler is otherwise free to split.
+template <class Value>
+__device__ __forceinline__ void store_whole(Value* to, const Value& value) {
+  const auto store = [&]<class Bits>(Bits bits) {
+    memcpy(&bits, &value, sizeof bits);
+    __stwb(reinterpret_cast<Bits*>(to), bits);
+  };
+  static_assert(sizeof value <= 16);
+  if constexpr (sizeof value == 16) store(uint4{});
+  if constexpr (sizeof value == 8) store(uint2{});
+  if constexpr (sizeof value == 4) store(unsigned{});
+  if constexpr (sizeof value < 4) *to = value;
+}
+
 __device__ __forceinline__ void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 template <class... Args>

@@ -1,41 +1,170 @@
-// The gradient of pool_samples.h. Every channel has its own winner, so the sums of a tile lie in shared memory.
-// A block works out the taps of a few cells once, and each thread then adds its channel of them.
+// The gradient of pool_samples.h. A block works out the taps of a page of samples, one in each thread, and then
+// adds that page to its tile.
 #pragma once
 
 #include "cuda/channels_last.h"
-#include "cuda/map_tiles.h"
+#include "cuda/gather_regions.h"
 
 namespace regionops::cuda {
 
-template <class S, class Cells>
-struct SampleRegions {
-  using T = Acc<S>;
-  static constexpr int kLevels = 1, kLeastBlocks = 5, kThreads = kTileChannels;
-  static constexpr int kAhead = 8;  // Cells whose gradients are loaded together.
-  static constexpr uint8_t kOutside = 0xFF;
+// `run` samples, from `first` on, of each of `cells` cells.
+struct Page {
+  int64_t first;
+  int cells, run;
+};
 
-  struct alignas(4) Pixels {
-    uint8_t of_tile[4];
+template <class T>
+struct PageTaps {
+  static constexpr uint16_t kOutside = 0xFFFF;
+
+  struct alignas(8) Pixels {
+    uint16_t of_tile[4];
   };
 
+  alignas(16) T weights[kTileThreads][4];
+  Pixels pixels[kTileThreads];
+};
+
+// Every channel has its own winner, so the sums lie in shared memory until the end.
+template <class S>
+struct DeepPages {
+  using T = Acc<S>;
+  using Sums = DeepSums<S>;
+  static constexpr int kLeastBlocks = sizeof(T) == 4 ? 4 : 3;
+  static constexpr int kAhead = 8;  // Cells whose gradients are loaded together.
+
+  struct Shared : PageTaps<T> {
+    T sums[Sums::kHeight * Sums::kWidth][kTileThreads];
+    int64_t offsets[kTileThreads];  // Of the cells' gradients.
+  };
+
+  DeviceImage grads, argmax;  // Channels-last.
+
+  DEVICE static void begin(int thread, Shared& shared) {
+    for (auto& pixel : shared.sums) pixel[thread] = 0;
+  }
+
+  DEVICE void note(const Tile& tile, int64_t n, int pixel, int64_t /*sample*/, int thread, Shared& shared) const {
+    shared.offsets[thread] = grads.offset(n, tile.channel, 0, pixel);
+  }
+
+  DEVICE void add(const Tile& tile, Page page, int thread, Shared& shared, Sums& /*sums*/) const {
+    if (thread >= tile.channels) return;
+    DEVICE_KEEP_LOOP
+    for (int first = 0; first < page.cells; first += kAhead) {
+      const auto offset = [&](int i) { return shared.offsets[lesser(first + i, page.cells - 1) * page.run] + thread; };
+      T grad[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) grad[i] = static_cast<T>(grads.as<const S>()[offset(i)]);
+      if (argmax.present()) {
+        int winner[kAhead];
+        with_integers(argmax, [&](const auto* stored) {
+#pragma unroll
+          for (int i = 0; i < kAhead; ++i) winner[i] = int(argmax_value(stored[offset(i)]));
+        });
+#pragma unroll
+        for (int i = 0; i < kAhead; ++i) {
+          const auto sample = uint64_t(winner[i] - page.first);
+          if (first + i < page.cells && sample < uint64_t(page.run)) add_sample((first + i) * page.run + int(sample), grad[i], thread, shared);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kAhead; ++i) {
+          if (first + i >= page.cells) break;
+          DEVICE_KEEP_LOOP
+          for (int sample = 0; sample < page.run; ++sample) add_sample((first + i) * page.run + sample, grad[i], thread, shared);
+        }
+      }
+    }
+  }
+
+  DEVICE static void end(int thread, const Shared& shared, Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < Sums::kHeight * Sums::kWidth; ++i) sums.values[i / Sums::kWidth][i % Sums::kWidth] = shared.sums[i][thread];
+  }
+
+ private:
+  DEVICE static void add_sample(int entry, T grad, int thread, Shared& shared) {
+    const auto pixels = shared.pixels[entry];
+    Channels<4, true>{}.read(shared.weights[entry], [&](int corner, T weight) {
+      if (pixels.of_tile[corner] == Shared::kOutside) return;
+      T& sum = shared.sums[pixels.of_tile[corner]][thread];
+      sum = std::fma(weight, grad, sum);
+    });
+  }
+};
+
+// A sample brings its gradients along, and a warp goes through the samples that touch its rows.
+template <class S>
+struct ShallowPages {
+  using T = Acc<S>;
+  using Sums = ShallowSums<S>;
+  static constexpr int kLeastBlocks = 4, kChannels = Sums::kChannels;
+
+  struct Shared : PageTaps<T> {
+    alignas(16) T grads[kTileThreads][kChannels];
+  };
+
+  DeviceImage grads, argmax;
+
+  DEVICE static void begin(int /*thread*/, Shared& /*shared*/) {}
+
+  DEVICE void note(const Tile& tile, int64_t n, int pixel, int64_t sample, int thread, Shared& shared) const {
+    int64_t winners[kChannels];
+    fill(winners, sample);
+    if (argmax.present()) channels_of<kChannels>(argmax, tile.channels).read_indices(argmax, argmax.offset(n, tile.channel, 0, pixel), winners);
+    channels_of<kChannels>(grads, tile.channels).read(grads.at<const S>(n, tile.channel, 0, pixel), [&](int r, S grad) {
+      shared.grads[thread][r] = winners[r] == sample ? static_cast<T>(grad) : T(0);
+    });
+  }
+
+  DEVICE void add(const Tile& /*tile*/, Page page, int thread, Shared& shared, Sums& sums) const {
+    constexpr int kWarpPixels = kWarp * Sums::kRows;
+    for (int first = 0; first < page.cells * page.run; first += kWarp) {
+      bool touches = false;
+      if (first + thread % kWarp < page.cells * page.run) {
+        for (const uint16_t pixel : shared.pixels[first + thread % kWarp].of_tile) touches |= pixel / kWarpPixels == thread / kWarp;
+        bool matters = false;
+        Channels<kChannels, true>{}.read(shared.grads[first + thread % kWarp], [&](int /*r*/, T grad) { matters |= grad != 0; });
+        touches &= matters;
+      }
+      for (unsigned entries = __ballot_sync(~0U, touches); entries != 0; entries &= entries - 1) {
+        const int entry = first + __ffs(int(entries)) - 1;
+        const auto pixels = shared.pixels[entry];
+        T weights[4], grad[kChannels];
+        Channels<4, true>{}.load(weights, shared.weights[entry]);
+        Channels<kChannels, true>{}.load(grad, shared.grads[entry]);
+#pragma unroll
+        for (int i = 0; i < Sums::kRows; ++i) {
+          T weight = -1;  // While no corner is this pixel.
+#pragma unroll
+          for (int corner = 0; corner < 4; ++corner) {
+            if (pixels.of_tile[corner] == Sums::row(thread, i) * Sums::kWidth + Sums::column(thread)) weight = greater(weight, T(0)) + weights[corner];
+          }
+          if (weight >= 0) add_scaled(sums.values[i], weight, grad);
+        }
+      }
+    }
+  }
+
+  DEVICE static void end(int /*thread*/, const Shared& /*shared*/, Sums& /*sums*/) {}
+};
+
+template <class Cells, class Pages>
+struct SampleRegions {
+  using Sums = typename Pages::Sums;
+  using T = typename Sums::T;
+  static constexpr int kLevels = 1, kLeastBlocks = Pages::kLeastBlocks;
+
   struct Shared {
-    T sums[kTileHeight<T> * kTileWidth][kThreads];
-    Pack<T> weights[kThreads][4 / Pack<T>::kSize];
-    Pixels pixels[kThreads];
-    int64_t offsets[kThreads];  // Of the cells' gradients.
+    typename Pages::Shared page;
     Counter most_samples;
   };
 
   Cells cells;
-  Image grads;  // Channels-last, as is `argmax`.
-  Buffer argmax;
+  Pages pages;
   Divisor pixels;
   int height, width, parts;
-
-  DEVICE auto cell(int64_t number) const {
-    const auto [n, pixel] = pixels.divide(number);
-    return cells.cell(n, int(pixel));
-  }
 
   DEVICE Footprint footprint(int64_t number) const {
     const auto own = cell(number);
@@ -43,103 +172,68 @@ struct SampleRegions {
   }
 
   template <class ForEachList>
-  DEVICE void gather(const Tile& tile, bool has_channel, int thread, Shared& shared, TileSums<T>& sums,
-                     ForEachList&& for_each_list) const {
-    for (auto& pixel : shared.sums) pixel[thread] = 0;
+  DEVICE void gather(const Tile& tile, int thread, Shared& shared, Sums& sums, ForEachList&& for_each_list) const {
+    pages.begin(thread, shared.page);
     if (thread == 0) shared.most_samples = 1;
     for_each_list([&](const RegionIndex::List& list) {
-      // A page is one sample for each thread: `run` of them from each of a batch of cells.
       const int64_t samples = most_samples(list, thread, shared);
-      const int run = int(lesser<int64_t>(samples, kThreads)), batch = kThreads / run;
+      const int run = int(lesser<int64_t>(samples, kTileThreads)), batch = kTileThreads / run;
       const int slot = thread / run, along = thread % run;
       for (int first = 0; first < list.count; first += batch) {
-        const int count = lesser(batch, list.count - first);
-        for (int64_t page = 0; page < samples; page += run) {
-          if (slot < count) {
-            if (along == 0) shared.offsets[slot] = list[first + slot] * grads.channels;
-            tabulate(list[first + slot], page + along, tile.footprint.reach, thread, shared);
-          }
+        for (Page page{0, lesser(batch, list.count - first), run}; page.first < samples; page.first += run) {
+          if (slot < page.cells) tabulate(tile, list[first + slot], page.first + along, thread, shared.page);
           __syncthreads();
-          if (has_channel) add_page(tile.channel + thread, count, page, run, thread, shared);
+          pages.add(tile, page, thread, shared.page, sums);
           __syncthreads();
         }
       }
     });
-#pragma unroll
-    for (int i = 0; i < kTileHeight<T> * kTileWidth; ++i) sums[i / kTileWidth][i % kTileWidth] = shared.sums[i][thread];
+    pages.end(thread, shared.page, sums);
   }
 
  private:
+  DEVICE auto cell(int64_t number) const {
+    const auto [n, pixel] = pixels.divide(number);
+    return cells.cell(n, int(pixel));
+  }
+
   DEVICE int64_t most_samples(const RegionIndex::List& list, int thread, Shared& shared) const {
     if (cells.samples_each() > 0) return cells.samples_each();
     Counter most = 0;
-    for (int i = thread; i < list.count; i += kThreads) most = greater(most, Counter(cell(list[i]).samples()));
+    for (int i = thread; i < list.count; i += kTileThreads) most = greater(most, Counter(cell(list[i]).samples()));
     if (most > 0) atomicMax(&shared.most_samples, most);
     __syncthreads();
     return int64_t(shared.most_samples);
   }
 
-  DEVICE void tabulate(int64_t number, int64_t sample, Reach tile, int thread, Shared& shared) const {
-    const auto own = cell(number);
+  DEVICE void tabulate(const Tile& tile, int64_t number, int64_t sample, int thread, typename Pages::Shared& page) const {
+    const auto [n, pooled_pixel] = pixels.divide(number);
+    pages.note(tile, n, int(pooled_pixel), sample, thread, page);
+    const auto own = cells.cell(n, int(pooled_pixel));
     const bool exists = sample < own.samples();
     const BilinearTap<T> tap = bilinear_tap<T>(own.at(exists ? sample : 0), height, width);
     const auto pixel = [&](int y, int x) {
-      const unsigned row = y - int(tile.rows.begin), column = x - int(tile.columns.begin);
-      return exists && tap.inside && row < kTileHeight<T> && column < kTileWidth ? uint8_t(row * kTileWidth + column) : kOutside;
+      const unsigned row = y - int(tile.footprint.reach.rows.begin), column = x - int(tile.footprint.reach.columns.begin);
+      return exists && tap.inside && row < Sums::kHeight && column < Sums::kWidth ? uint16_t(row * Sums::kWidth + column) : PageTaps<T>::kOutside;
     };
-    shared.pixels[thread] = {pixel(tap.top, tap.left), pixel(tap.top, tap.right), pixel(tap.bottom, tap.left),
-                             pixel(tap.bottom, tap.right)};
-    const T share = argmax.present() ? T(1) : T(own.weight());
-    const T weights[] = {tap.top_left * share, tap.top_right * share, tap.bottom_left * share, tap.bottom_right * share};
-    Channels<4, true>{}.write(shared.weights[thread][0].values, weights);
-  }
-
-  DEVICE void add_page(int64_t channel, int count, int64_t page, int run, int thread, Shared& shared) const {
-    DEVICE_KEEP_LOOP
-    for (int first = 0; first < count; first += kAhead) {
-      const auto offset = [&](int i) { return shared.offsets[lesser(first + i, count - 1)] + channel; };
-      S grad[kAhead];
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) grad[i] = grads.as<const S>()[offset(i)];
-      if (argmax.present()) {
-        int64_t winner[kAhead];
-        with_integers(argmax, [&](const auto* stored) {
-#pragma unroll
-          for (int i = 0; i < kAhead; ++i) winner[i] = argmax_value(stored[offset(i)]) - page;
-        });
-#pragma unroll
-        for (int i = 0; i < kAhead; ++i) {
-          if (first + i < count && uint64_t(winner[i]) < uint64_t(run))
-            add_sample((first + i) * run + int(winner[i]), static_cast<T>(grad[i]), thread, shared);
-        }
-      } else {
-#pragma unroll
-        for (int i = 0; i < kAhead; ++i) {
-          if (first + i >= count) break;
-          DEVICE_KEEP_LOOP
-          for (int sample = 0; sample < run; ++sample)
-            add_sample((first + i) * run + sample, static_cast<T>(grad[i]), thread, shared);
-        }
-      }
-    }
-  }
-
-  DEVICE static void add_sample(int entry, T grad, int thread, Shared& shared) {
-    const Pixels pixels = shared.pixels[entry];
-    Channels<4, true>{}.read(shared.weights[entry][0].values, [&](int corner, T weight) {
-      if (pixels.of_tile[corner] == kOutside) return;
-      T& sum = shared.sums[pixels.of_tile[corner]][thread];
-      sum = std::fma(weight, grad, sum);
-    });
+    page.pixels[thread] = {pixel(tap.top, tap.left), pixel(tap.top, tap.right), pixel(tap.bottom, tap.left), pixel(tap.bottom, tap.right)};
+    const T share = pages.argmax.present() ? T(1) : T(own.weight());
+    T* weights = page.weights[thread];
+    weights[0] = tap.top_left * share, weights[1] = tap.top_right * share;
+    weights[2] = tap.bottom_left * share, weights[3] = tap.bottom_right * share;
   }
 };
 
 // `cells.samples_each()` is 0 if cells differ in that.
 template <class S, class Cells>
 void spread_samples(const Cells& cells, const Image& map, const Image& pooled, const Image& argmax, int parts) {
+  const auto run = [&]<class Pages>(const Pages& pages) {
+    const SampleRegions<Cells, Pages> regions{cells, pages, Divisor(pooled.pixels()), int(map.height), int(map.width), parts};
+    gather_regions<S>(regions, pooled.batch * pooled.pixels(), pooled, {&map, 1}, parts);
+  };
+  if (pooled.channels <= ShallowSums<S>::kChannels) return run(ShallowPages<S>{pooled, argmax});
   const ChannelsLast grads(pooled), winners(argmax);
-  const SampleRegions<S, Cells> regions{cells, *grads, *winners, Divisor(pooled.pixels()), int(map.height), int(map.width), parts};
-  gather_regions<S>(regions, pooled.batch * pooled.pixels(), {&map, 1}, parts);
+  run(DeepPages<S>{*grads, *winners});
 }
 
 }  // namespace regionops::cuda

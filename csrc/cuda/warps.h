@@ -12,6 +12,14 @@ DEVICE int warp_max(int value) {
   return value;
 }
 
+// Likewise their sum, in a fixed order.
+template <class T>
+DEVICE T warp_sum(T value) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(~0U, value, distance);
+  return value;
+}
+
 // How many of a warp's `votes` come from lanes before this thread.
 DEVICE int votes_before(unsigned votes, int thread) { return __popc(votes & ((1U << thread % kWarp) - 1)); }
 

@@ -35,7 +35,7 @@ struct Fiber {
   std::vector<char> stack;
   const unsigned* awaited = nullptr;  // It sleeps while this generation is `seen`.
   unsigned seen = 0;
-  int offered = 0;  // To a shuffle.
+  double offered = 0;  // To a shuffle.
   bool done = true;
 };
 
@@ -152,12 +152,12 @@ unsigned __ballot_sync(unsigned /*mask*/, bool vote) {
   return arrive(grid.warp_barriers[grid.thread / kWarp], kWarp, vote ? 1U << grid.thread % kWarp : 0, false);
 }
 
-int __shfl_xor_sync(unsigned mask, int value, int distance) {
+double shuffle(double value, int distance) {
   const unsigned thread = grid.thread;
   grid.fibers[thread].offered = value;
-  __ballot_sync(mask, false);
-  const int taken = grid.fibers[thread ^ distance].offered;
-  __ballot_sync(mask, false);
+  __ballot_sync(~0U, false);
+  const double taken = grid.fibers[thread ^ distance].offered;
+  __ballot_sync(~0U, false);
   return taken;
 }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -88,16 +88,16 @@ struct Tiling {
     const int64_t taps = x.most_sources(1);
     while (lane_bits > 0 && 2 * taps << lane_bits > capacity) --lane_bits;
     // Narrow tiles share more rows between their strips, and wide ones repeat fewer columns.
-    const int64_t room = capacity >> lane_bits, wanted = clamped<int64_t>(TUNE(1, 6) * taps, room / TUNE(2, 3), room);
-    const int64_t most_columns = partition_point({1, lesser(to.width, TUNE(3, 2) * room)},
+    const int64_t room = capacity >> lane_bits, wanted = clamped<int64_t>(6 * taps, room / 3, room);
+    const int64_t most_columns = partition_point({1, lesser(to.width, 2 * room)},
                                                  [&](int64_t count) { return x.most_sources(count + 1) <= wanted; });
     tiles_across = Divisor(ceil_div(to.width, most_columns));
     columns = int(ceil_div(to.width, tiles_across.value()));
     strips_down = Divisor(ceil_div(to.height, kRows));
     channel_sets = Divisor(ceil_div(to.channels, kWidth << lane_bits));
     strip_count = to.batch * channel_sets.value() * strips_down.value();
-    strips = int(lesser(room / x.most_sources(columns), TUNE(3, 2) * room / columns));
-    strips = int(clamped<int64_t>(strip_count * tiles_across.value() / TUNE(4, kBusyBlocks), 1, strips));
+    strips = int(lesser(room / x.most_sources(columns), 2 * room / columns));
+    strips = int(clamped<int64_t>(strip_count * tiles_across.value() / kBusyBlocks, 1, strips));
   }
 
   int64_t blocks() const { return ceil_div(strip_count, strips) * tiles_across.value(); }
@@ -212,7 +212,7 @@ bool suits_tiles(const BicubicResize& job, const Direction& y, const Direction& 
 template <>
 void BicubicResize::run<Backend::cuda>() const {
   const Direction vertical{y, transposed}, horizontal{x, transposed};
-  if (!suits_tiles(*this, vertical, horizontal) || TUNE(0, 0)) return resize_in_two_passes(*this);
+  if (!suits_tiles(*this, vertical, horizontal)) return resize_in_two_passes(*this);
   dispatch_floating(from.dtype, [&]<class S>() {
     FillBands<Acc<S>> bands{vertical, horizontal, vertical, horizontal};
     const Workspace<char> memory(bands.down.bytes() + bands.across.bytes());

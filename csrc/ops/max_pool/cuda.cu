@@ -7,9 +7,6 @@ namespace regionops {
 namespace {
 
 using namespace cuda;
-#ifndef MW
-#define MW 8
-#endif
 
 // The planes of NCHW count as the channels of one image.
 struct Job {
@@ -56,8 +53,8 @@ struct Leaders {
 template <class S, bool Packed, bool WithIndices, int Rows, int Step>
 struct PoolWindows {
   using T = Acc<S>;
-  static constexpr int kWidth = Rows == 1 && Packed ? Pack<S>::kSize : Rows == 1 && sizeof(T) == 4 ? MW : 4;
-  static constexpr int kLeastBlocks = sizeof(T) == 4 ? (Rows > 1 && WithIndices ? 3 : 4) : 2;
+  static constexpr int kWidth = Rows == 1 && Packed ? Pack<S>::kSize : 4;
+  static constexpr int kLeastBlocks = sizeof(T) == 4 && !(Rows > 1 && WithIndices) ? 4 : 2;
   Job job;
 
   DEVICE void operator()(Place at) const {
@@ -129,21 +126,28 @@ void pool(const MaxPooling& job) {
   job.x.kernel % 2 == 0 ? run.template operator()<1, 2>() : run.template operator()<1, 3>();
 }
 
+struct Steps {
+  Divisor stride, dilation;
+
+  explicit Steps(const PoolAxis& axis) : stride(axis.stride), dilation(axis.dilation) {}
+};
+
 // Calls `visit(window, tap)`, in rising order of window, for those that hold any of `Side` pixels from `pixel`
 // on. The tap is that of `pixel`. Only a single pixel can have dilated windows.
 template <int Side, class Visit>
-DEVICE void for_each_window(const PoolAxis& axis, const Divisor& stride, int pixel, Visit&& visit) {
+DEVICE void for_each_window(const PoolAxis& axis, const Steps& steps, int pixel, Visit&& visit) {
   const int64_t padded = pixel + axis.padding;
   if constexpr (Side > 1) {
-    const int first = padded < axis.kernel ? 0 : stride.quotient(int(padded - axis.kernel)) + 1;
+    const int first = padded < axis.kernel ? 0 : steps.stride.quotient(int(padded - axis.kernel)) + 1;
     int tap = int(padded - first * axis.stride);
     DEVICE_KEEP_LOOP
     for (int o = first; o < int(axis.outputs) && tap > -Side; ++o, tap -= int(axis.stride)) visit(o, tap);
   } else {
-    const int64_t least = greater<int64_t>(0, ceil_div(padded - (axis.outputs - 1) * axis.stride, axis.dilation));
+    const int64_t past_last = padded - (axis.outputs - 1) * axis.stride;
+    const int64_t least = past_last > 0 ? steps.dilation.divide(past_last - 1).quotient + 1 : 0;
     DEVICE_KEEP_LOOP
-    for (int64_t tap = lesser(axis.kernel - 1, padded / axis.dilation); tap >= least; --tap) {
-      const auto [o, remainder] = stride.divide(padded - tap * axis.dilation);
+    for (int64_t tap = lesser(axis.kernel - 1, steps.dilation.divide(padded).quotient); tap >= least; --tap) {
+      const auto [o, remainder] = steps.stride.divide(padded - tap * axis.dilation);
       if (remainder == 0) visit(int(o), int(tap));
     }
   }
@@ -157,14 +161,14 @@ struct GatherWindows {
   static constexpr int kWidth = Packed ? Pack<S>::kSize : 4;
   static constexpr bool kCompact = sizeof(Index) < 8;
   Job job;
-  Divisor stride_y, stride_x;
+  Steps down, along;
 
   DEVICE void operator()(Place at) const {
     const int top = at.y * Side, left = at.x * Side, width = job.input.width;
     const auto outputs = channels_of<kWidth, Packed>(job.pooled, job.pooled.channels - at.channel);
     T sums[Side][Side][kWidth] = {};
-    for_each_window<Side>(job.y, stride_y, top, [&](int oy, int i) {
-      for_each_window<Side>(job.x, stride_x, left, [&](int ox, int j) {
+    for_each_window<Side>(job.y, down, top, [&](int oy, int i) {
+      for_each_window<Side>(job.x, along, left, [&](int ox, int j) {
         const int64_t offset = job.pooled.offset(at.n, at.channel, oy, ox);
         unsigned named[kWidth];
         T grads[kWidth];
@@ -202,10 +206,10 @@ struct GatherWindows {
     } else {
 #pragma unroll
       for (int r = 0; r < kWidth; ++r, target = advanced(target, job.input.channel_stride)) {
-        T along[Side];
+        T row[Side];
 #pragma unroll
-        for (int dx = 0; dx < Side; ++dx) along[dx] = sums[dx][r];
-        if (r < channels) Channels<Side>{job.input.pixel_stride, pixels}.write_either(target, along);
+        for (int dx = 0; dx < Side; ++dx) row[dx] = sums[dx][r];
+        if (r < channels) Channels<Side>{job.input.pixel_stride, pixels}.write_either(target, row);
       }
     }
   }
@@ -254,7 +258,7 @@ void MaxPoolForward::run<Backend::cuda>() const {
 template <>
 void MaxPoolBackward::run<Backend::cuda>() const {
   const Job job(*this);
-  const Divisor down(y.stride), along(x.stride);
+  const Steps down(y), along(x);
   dispatch_floating(input.dtype, [&]<class S>() {
     dispatch_integer(indices.dtype, [&]<class Index>() {
       if (y.dilation > 1 || x.dilation > 1) return for_each_pixel(input.unbatched(), GatherWindows<S, Index, false, 1>{job, down, along});

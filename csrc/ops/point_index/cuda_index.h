@@ -32,28 +32,30 @@ struct PointIndex {
     const Box3d<G> own = box(r);
     if (own.is_void()) return;
     const int64_t sample = scene.box_samples[r];
-    // `Ahead` points are loaded together.
-    const auto test = [&]<int Ahead>(Range places) {
-      const auto number = [&](int64_t at) { return by_slot != nullptr ? by_slot[at] : at; };
-      const auto local = [&](int64_t i) { return own.local(point(i)[0], point(i)[1], point(i)[2]); };
-      for (int64_t first = places.begin + thread; first < places.end; first += Ahead * kThreads) {
-        unsigned held = 0;
+    const auto test = [&](Range places) {
+      constexpr int kAhead = 4;  // Points that are loaded together.
+      DEVICE_KEEP_LOOP
+      for (int64_t first = places.begin + thread; first < places.end; first += kAhead * kThreads) {
+        int64_t numbers[kAhead];
+        typename Box3d<G>::Local locals[kAhead];
 #pragma unroll
-        for (int i = 0; i < Ahead; ++i) {
-          const int64_t at = first + i * kThreads;
-          held |= unsigned(own.holds(local(number(lesser(at, places.end - 1)))) & (at < places.end)) << i;
+        for (int i = 0; i < kAhead; ++i) {
+          const int64_t at = lesser(first + i * kThreads, places.end - 1);
+          numbers[i] = by_slot != nullptr ? by_slot[at] : at;
+          locals[i] = own.local(point(numbers[i])[0], point(numbers[i])[1], point(numbers[i])[2]);
         }
-        for (; held != 0; held &= held - 1) {
-          const int64_t i = number(first + (__ffs(int(held)) - 1) * kThreads);
-          if (scene.point_samples[i] == sample) hit(i, own.voxel(local(i), voxels));
+#pragma unroll
+        for (int i = 0; i < kAhead; ++i) {
+          if (first + i * kThreads >= places.end || !own.holds(locals[i])) continue;
+          if (scene.point_samples.holds(sample, numbers[i])) hit(numbers[i], own.voxel(locals[i], voxels));
         }
       }
     };
     if (by_slot == nullptr) {
       const Samples samples = scene.point_samples;
-      return test.template operator()<8>(samples.listed != nullptr ? Range{0, scene.point_count} : block_of(scene.point_count, samples.run, sample));
+      return test(samples.listed != nullptr ? Range{0, scene.point_count} : block_of(scene.point_count, samples.run, sample));
     }
-    grid().for_each_run(own.bounds(), sample, [&](Range slots) { test.template operator()<1>({int64_t(starts[slots.begin]), int64_t(starts[slots.end])}); });
+    grid().for_each_run(own.bounds(), sample, [&](Range slots) { test({int64_t(starts[slots.begin]), int64_t(starts[slots.end])}); });
   }
 };
 
@@ -85,7 +87,7 @@ class HeldPointIndex {
   explicit HeldPointIndex(const Scene& scene) : index_{scene, PointGrid::side_bits_for(scene.point_count), nullptr, nullptr, nullptr} {
     require(scene.point_count <= UINT32_MAX, "on CUDA there must be fewer than 2^32 points, but got ", scene.point_count);
     const int64_t each = scene.point_samples.listed != nullptr ? scene.point_count : scene.point_samples.run;
-    if (each <= TUNE(10, 1 << 15) && each * scene.box_count <= 1 << 24) return;
+    if (each <= 1 << 15 && each * scene.box_count <= 1 << 24) return;
     const int64_t slots = int64_t{1} << (2 * index_.side_bits), counters = 2 + slots + 1;
     index_.sizes = memory_.emplace(counters + scene.point_count).get();
     index_.starts = index_.sizes + 2;

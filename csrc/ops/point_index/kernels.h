@@ -15,6 +15,9 @@ struct Samples {
   int64_t run;
 
   HOST_DEVICE int64_t operator[](int64_t i) const { return listed != nullptr ? listed[i] : i / run; }
+  HOST_DEVICE bool holds(int64_t sample, int64_t i) const {
+    return listed != nullptr ? listed[i] == sample : Range{0, run}.holds(i - sample * run);
+  }
 };
 
 // A point can only be in the boxes of its own sample.

@@ -22,9 +22,9 @@ struct Job {
   // A thread takes `width` channels.
   Job(const RoiPooling& job, int width)
       : boxes(job), pooled(job.pooled), patches(job.pooled), patch_count(patches.count()),
-        block_channels(TUNE(8, job.maps[0].channels_last ? 128 : 64)) {
+        block_channels(job.maps[0].channels_last ? 128 : 64) {
     std::copy(job.maps.begin(), job.maps.end(), maps);
-    while (block_channels > 16 && blocks() < TUNE(9, 2) * kBusyBlocks) block_channels /= 2;
+    while (block_channels > 16 && blocks() < 3 * kBusyBlocks) block_channels /= 2;
     lane_bits = cuda::lane_bits(job.maps[0], lesser<int64_t>(block_channels, pooled.channels), width);
   }
 
@@ -150,23 +150,35 @@ struct PoolPatches {
     }
   }
 
-  // Where a list is too long for shared memory, a thread works it out again as it goes.
+  // Where a list is too long for shared memory, a warp goes through the samples of a bin.
   DEVICE void pool_without_lists(int64_t block, int thread, const Plan& plan) const {
     const Patches::Patch patch = job.patches[job.patch_count.divide(block).remainder];
     const Roi<G> roi = job.boxes.upright_box<G>(patch.k).roi;
     const DeviceImage& map = job.maps[plan.level];
-    const int runs = (plan.channels + kWidth - 1) / kWidth;
-    for (int i = thread; i < plan.rows * plan.columns * runs; i += kThreads) {
+    const int runs = (plan.channels + kWidth - 1) / kWidth, top = int(patch.rows.begin), left = int(patch.columns.begin);
+    for (int i = thread / kWarp; i < plan.rows * plan.columns * runs; i += kThreads / kWarp) {
       const auto [row, column] = plan.by_columns.divide(i / runs);
-      const int channel = i % runs * kWidth;
-      const Channels<kWidth, Packed> channels{map.channel_stride, plan.channels - channel};
+      const int channel = i % runs * kWidth, p = top + row, q = left + column;
+      const S* source = map.at<const S>(0, channel, 0, 0) + plan.source;
+      const G x_origin = roi.x.origin(q);
       T sums[kWidth] = {};
-      for_each_line_tap(roi, patch, job.boxes.maps[plan.level], row, [&, column = column](int y, G down) {
-        for_each_line_tap(roi, patch, job.boxes.maps[plan.level], kSide + column, [&](int x, G along) {
-          channels.add(sums, T(down) * T(along), map.as<const S>() + plan.source + map.offset(0, channel, y, x));
+      if (!linear_reach(roi.x.first(q), roi.x.last(q), map.width).empty()) {
+        for_each_bin_tap(roi.y, p, map.height, [&](int y, G down) {
+          const auto add = [&](int x, G along) {
+            T values[kWidth];
+            channels_of<kWidth, Packed>(map, plan.channels - channel).load(values, source + map.offset(0, 0, y, x));
+            add_unless_zero(sums, T(down * along), values);
+          };
+          DEVICE_KEEP_LOOP
+          for (int sample = thread % kWarp; sample < roi.x.visited(); sample += kWarp) {
+            const LinearTap<G> tap = linear_tap(x_origin + roi.x.offset(sample), map.width);
+            if (tap.inside) add(tap.lo, 1 - tap.frac), add(tap.hi, tap.frac);
+          }
         });
-      });
-      write(plan, channel, row, column, sums);
+      }
+#pragma unroll
+      for (int r = 0; r < kWidth; ++r) sums[r] = warp_sum(sums[r]) / T(greater(roi.x.grid(), G(1)));
+      if (thread % kWarp == 0) write(plan, channel, row, column, sums);
     }
   }
 

@@ -121,7 +121,7 @@ def _with_avx2(count: int, options: argparse.Namespace) -> list[Result]:
 
 
 def main(options: argparse.Namespace) -> int:
-    if options.allocator == "warm":
+    if options.allocator == "warm" and options.device == "cpu":
         torch.ones(2**31, dtype=torch.uint8)  # Or the heap would grow, and fault, in the middle of a short timing.
     own_set = torch.ops.regionops._instruction_set()
     shared = (

@@ -19,7 +19,7 @@ class Setting:
     channels_last: bool = False
 
     def noise(self, shape: Sequence[int]) -> Tensor:
-        values = torch.randn(tuple(shape)).to(self.device, self.dtype)
+        values = torch.randn(tuple(shape), device=self.device).to(self.dtype)
         return (
             values.contiguous(memory_format=torch.channels_last) if self.channels_last and len(shape) == 4 else values
         )

@@ -31,7 +31,12 @@ unsigned current_block();
 void __syncthreads();
 void __syncwarp();
 unsigned __ballot_sync(unsigned mask, bool vote);
-int __shfl_xor_sync(unsigned mask, int value, int distance);
+double shuffle(double value, int distance);
+
+template <class T>
+T __shfl_xor_sync(unsigned /*mask*/, T value, int distance) {
+  return static_cast<T>(shuffle(value, distance));
+}
 
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __clz(int bits) { return std::countl_zero(unsigned(bits)); }
@@ -64,6 +69,11 @@ inline constexpr int64_t kMostBlocks = 37;  // Few, so that work needs several g
 template <class E>
 E* advanced(E* at, uint32_t count) {
   return at + count;
+}
+
+template <class Value>
+void store_whole(Value* to, const Value& value) {
+  *to = value;
 }
 
 inline void prefetch(const void* /*at*/) {}
