@@ -34,6 +34,7 @@ def samples():
     yield sample("off-grid", (2, 24, 17, 21), 50, 10, on_grid=False)
     yield sample("wide-argmax", (1, 12, 40, 40), 5, 300, sides=(20, 40))
     yield sample("sparse", (1, 80, 70, 90), 2, 4, sides=(40, 70))
+    yield sample("crowd", (1, 8, 40, 37), 1100, 2, sides=(1, 9))
     yield sample("no-boxes", (2, 8, 4, 5), 0, 3)
     yield sample("no-images", (0, 8, 4, 5), 3, 3)
     yield sample("busy", (1, 160, 30, 38), 30 * 38, 10, "large")

@@ -113,6 +113,9 @@ def samples():
             sampling_ratio=2,
         )
     yield upright("long-bins", sparse, torch.tensor([[0, 3.3, 5.1, 120.7, 80.2], [0, 1, 2, 9, 9]]), (2, 3))
+    for channels in (3, 136):
+        shape = (1, channels, 30, 21)
+        yield upright(f"crowd-c{channels}", shape, random_rois("crowd", 60 + 4100 * (channels == 3), shape, (1, 9)), 2)
     mask = (1, 1, 150, 170)
     yield upright("mask", mask, random_rois("mask", 24, mask, (20, 160)), 28, "large", aligned=True)
     yield upright("many-bins", (1, 18, 40, 50), random_rois("bins", 2, (1, 18, 40, 50), (30, 50)), (70, 90))

@@ -6,7 +6,7 @@ import torch
 from helpers import on_device
 
 # Around one and two vectors of every instruction set, and past a group of them.
-CHANNELS = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 70, 150]
+CHANNELS = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 72, 150]
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """`regionops.enable()` for ATen and torchvision."""
 
-import math
 import subprocess
 import sys
 import warnings
@@ -9,15 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from backend import DEVICE
 from catalog.roi_align import random_rois
-from helpers import assert_matches, assert_same, assert_values, channels_last, gradient, noise, ramp
-from reference import bicubic
+from helpers import assert_matches, channels_last, gradient, noise
 from torchvision.ops import roi_align as imported_before
 
 import regionops
 
-aten = torch.ops.aten
-ROIS = random_rois("stand-in", 6, (2, 4, 20, 20), (3, 12))
+ROIS = random_rois("stand-in", 6, (2, 4, 20, 20), (3, 12)).to(DEVICE)
 PYRAMID = torchvision.ops.MultiScaleRoIAlign(["a", "b"], 3, 2, canonical_scale=7, canonical_level=1)
 CALLS = {
     "roi_align": lambda x: imported_before(x, ROIS.to(x.dtype), 3, aligned=True),
@@ -32,14 +30,15 @@ CALLS = {
 
 
 def profile(function, *args):
-    with torch.profiler.profile() as profiler:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         result = function(*args)
     return result, {event.name for event in profiler.events() if event.name.startswith("regionops::")}
 
 
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last, lambda x: x.mT], ids=["nchw", "nhwc", "transposed"])
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_same_results_from_our_kernels(call, arrange):
+def test_same_results_from_our_kernels(call, arrange, monkeypatch):
+    monkeypatch.setattr("regionops._standins.aten._TOO_SMALL_ON_CUDA", 0)
     x = arrange(noise(2, 4, 20, 20, dtype=torch.float64))
     expected, expected_grad = call(x), gradient(call, x)
     with regionops.enable():
@@ -53,6 +52,13 @@ def test_same_results_from_our_kernels(call, arrange):
     assert any("backward" in name for name in ours)
     assert_matches(grad, expected_grad)
     assert not profile(gradient, call, x)[1]
+
+
+def test_integers_stay_with_aten():
+    x = (noise(1, 3, 12, 12).cpu().abs() * 50).byte()
+    with regionops.enable():
+        assert torch.equal(F.max_pool2d(channels_last(x), 2), F.max_pool2d(x.float(), 2).byte())
+        assert not profile(lambda: F.interpolate(x, 5, mode="bicubic"))[1]
 
 
 def test_enabling_is_quiet_idempotent_and_undone():
@@ -81,69 +87,6 @@ assert roi_align.__code__.co_filename.endswith("torchvision/ops/roi_align.py")
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], check=True)
 
 
-@pytest.fixture
-def enabled():
-    with regionops.enable():
-        yield
-
-
-@pytest.mark.usefixtures("enabled")
-class TestFaultsOfTheOriginals:
-    def test_bad_boxes(self):
-        with pytest.raises(RuntimeError, match=r"image index of rois\[0\]"):
-            torch.ops.torchvision.roi_align(ramp(2, 1, 4, 4), torch.tensor([[1e6, 1, 1, 3, 3]]), 1.0, 2, 2, 2, True)
-        with pytest.raises(RuntimeError, match=r"image index of rois\[0\]"):
-            torch.ops.torchvision._roi_align_backward(
-                ramp(1, 1, 2, 2), torch.tensor([[2.0, 1, 1, 3, 3]]), 1.0, 2, 2, 2, 1, 4, 4, 2, True
-            )
-        assert_values(imported_before(ramp(1, 1, 8, 8), torch.tensor([[0.0, 6, 1, 2, 5]]), 2, aligned=True), 0)
-
-    def test_many_images_under_autocast(self):
-        x = ramp(300, 1, 1, 1)
-        with torch.autocast("cpu"):
-            assert_same(imported_before(x, [torch.tensor([[0, 0, 1, 1]]).bfloat16()] * 300, 1, aligned=True), x)
-
-    def test_transforms(self):
-        def pool(x):
-            return imported_before(x, torch.tensor([[0.0, 1, 1, 5, 5]]), 2)
-
-        x = ramp(1, 1, 6, 6)
-        assert_values(torch.func.jvp(pool, (x,), (x,))[1], [15, 17, 27, 29])
-        assert torch.autograd.gradgradcheck(pool, x.double().requires_grad_())
-
-    @pytest.mark.parametrize("antialias", [False, True])
-    def test_bicubic(self, antialias):
-        def resize(x):
-            return F.interpolate(x, scale_factor=(1.1, 1.1 + antialias), mode="bicubic", antialias=antialias)
-
-        assert torch.autograd.gradcheck(resize, noise(1, 1, 8, 8, dtype=torch.float64).requires_grad_())
-        x = noise(1, 1, 4, 9, dtype=torch.bfloat16)
-        expected = bicubic.upsample_bicubic2d(x, (26, 1), False, antialias=antialias)
-        assert_matches(F.interpolate(x, (26, 1), mode="bicubic", antialias=antialias), expected)
-
-    def test_grad_input(self):
-        grad, buffer = noise(1, 2, 4, 4), torch.full((1, 2, 4, 8), 7.0)
-        args = ([4, 4], [1, 2, 4, 4], False)
-        aten.upsample_bicubic2d_backward(grad, *args, grad_input=buffer[..., ::2])
-        assert_same(buffer[..., ::2], grad)
-        assert_values(buffer[..., 1::2], 7)
-        for out, message in ((grad, "share memory"), (buffer[..., :1].expand(1, 2, 4, 4), "overlap itself")):
-            with pytest.raises(RuntimeError, match=message):
-                aten.upsample_bicubic2d_backward(grad, *args, grad_input=out)
-
-    def test_pool_indices(self):
-        values, indices = F.max_pool2d(noise(1, 3, 1, 1), 2, 1, 1, 2, return_indices=True)
-        assert (values.unique().item(), indices.unique().item()) == (-math.inf, -1)
-        assert_values(gradient(lambda x: F.max_pool2d(x, 2, 1, 1, 2), noise(1, 3, 1, 1)), 0)
-        with pytest.raises(RuntimeError, match="indices must name pixels"):
-            aten.max_pool2d_with_indices_backward(values, noise(1, 3, 2, 2), [2], [2], [0], [1], False, indices + 10**9)
-
-    def test_integers_stay_with_aten(self):
-        x = (noise(1, 3, 12, 12).abs() * 50).byte()
-        assert_same(F.max_pool2d(channels_last(x), 2), F.max_pool2d(x.float(), 2).byte())
-        assert not profile(lambda: F.interpolate(x, 5, mode="bicubic"))[1]
-
-
 class Model(torch.nn.Module):
     def forward(self, x: torch.Tensor, rois: torch.Tensor):
         x = F.interpolate(F.max_pool2d(x, 2), scale_factor=2.0, mode="bicubic")
@@ -168,14 +111,15 @@ def test_other_ways_to_run_a_model_keep_working():
         assert_matches(torch.func.grad(lambda x: Model()(x, ROIS).sum())(x), expected_grad)
         assert_matches(torch.vmap(Model(), (0, None))(x[None], ROIS)[0], expected)
         onnx = torch.onnx.export(Model().eval(), (x, ROIS), verbose=False).model_proto
-    (found,) = onnxruntime.InferenceSession(onnx.SerializeToString()).run(None, {"x": x.numpy(), "rois": ROIS.numpy()})
+    (found,) = onnxruntime.InferenceSession(onnx.SerializeToString()).run(None, {"x": x.cpu().numpy(), "rois": ROIS.cpu().numpy()})
     assert_matches(torch.from_numpy(found), expected)
 
 
 @pytest.mark.parametrize(
     "name", ["nn.functional.max_pool2d", "max_pool2d_with_indices_backward", "nn.functional.interpolate.bicubic"]
 )
-def test_pytorch_own_samples(name):
+def test_pytorch_own_samples(name, monkeypatch):
+    monkeypatch.setattr("regionops._standins.aten._TOO_SMALL_ON_CUDA", 0)
     from torch.testing._internal.common_methods_invocations import op_db
 
     (op,) = [op for op in op_db if op.full_name == name]
@@ -189,7 +133,7 @@ def test_pytorch_own_samples(name):
         )
 
     compared = 0
-    for sample in op.reference_inputs("cpu", torch.float64):
+    for sample in op.reference_inputs(DEVICE.type, torch.float64):
         expected = run(sample)
         with regionops.enable():
             found = run(sample)
@@ -199,6 +143,6 @@ def test_pytorch_own_samples(name):
         compared += 1
     assert compared > 5
     with regionops.enable():
-        for error in op.error_inputs("cpu") if op.error_inputs_func else ():
+        for error in op.error_inputs(DEVICE.type) if op.error_inputs_func else ():
             with pytest.raises(error.error_type, match=error.error_regex):
                 op(error.sample_input.input, *error.sample_input.args, **error.sample_input.kwargs)

@@ -2,14 +2,15 @@
 
 import pytest
 import torch
-from helpers import assert_matches, assert_same, gradient, noise
+from backend import DEVICE
+from helpers import assert_matches, assert_same, gradient, noise, tensor
 
 import regionops
 
-BOXES = torch.tensor([[400.5, 380, 510, 511]])
+BOXES = tensor([[400.5, 380, 510, 511]])
 CALLS = {
-    "roi_align": lambda x: regionops.roi_align(x, torch.cat([torch.tensor([[len(x) - 1.0]]), BOXES], 1), 7),
-    "rotated": lambda x: regionops.roi_align_rotated(x, torch.tensor([[len(x) - 1, 450, 450, 60, 40, 1.0]]), 7),
+    "roi_align": lambda x: regionops.roi_align(x, torch.cat([tensor([[len(x) - 1.0]]), BOXES], 1), 7),
+    "rotated": lambda x: regionops.roi_align_rotated(x, tensor([[len(x) - 1, 450, 450, 60, 40, 1.0]]), 7),
     "border_align": lambda x: regionops.border_align(x, BOXES.expand(len(x), 1, 4), 10),
     "bicubic": lambda x: regionops.upsample_bicubic2d(x, 100),
     "max_pool": lambda x: regionops.max_pool2d(x, 5, 4, 2),
@@ -19,7 +20,7 @@ CALLS = {
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_last_image(call, layout):
-    x = torch.empty(33, 256, 512, 512, dtype=torch.float16, memory_format=layout).zero_()
+    x = torch.empty(33, 256, 512, 512, dtype=torch.float16, device=DEVICE, memory_format=layout).zero_()
     x[-1] = noise(256, 512, 512, dtype=torch.float16)
     assert x[:-1].numel() >= 2**31
     assert_same(call(x)[-1], call(x[-1:])[0])
@@ -28,8 +29,8 @@ def test_last_image(call, layout):
 
 def test_last_voxel():
     rois, pts, features = (
-        torch.tensor([[0, 0, 0, 1, 1, 1, 0.0]] * 9),
-        torch.tensor([[0.499, 0.499, 1]]),
+        tensor([[0, 0, 0, 1, 1, 1, 0.0]] * 9),
+        tensor([[0.499, 0.499, 1]]),
         noise(1, 16).half(),
     )
 

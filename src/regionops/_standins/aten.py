@@ -1,25 +1,42 @@
 """ATen's bicubic resizing and max pooling. Autograd stays ATen's, and calls our backward kernels."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._native import checked_on_meta, cuda_loaded
+from .._native import checked_on_meta
 from .._ops import bicubic, max_pool
 from .._ops.forms import layout_for
 from .._ops.operator import Operator, with_defaults
-from .patches import Patches, takes_over
+from .patches import DEVICE_KEYS, Patches
 
-REPLACES = "bicubic resizing and max_pool2d on CPU; bicubic on CUDA in deterministic mode"
+REPLACES = "bicubic resizing and max_pool2d on CPU and CUDA"
 
 aten = torch.ops.aten
 Arguments = Callable[..., tuple[Any, ...]]
 
 _FLOATING = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_TOO_SMALL = 512  # Elements. Below this, ATen's max_pool2d is done before ours has started.
+# Elements. Below these, ATen's max_pool2d is done before ours has started.
+_TOO_SMALL_ON_CPU, _TOO_SMALL_ON_CUDA = 512, 2**22
+
+
+def _call(original: Any, *args: Any, **outs: Tensor) -> Any:
+    return original.call_boxed(*args, **outs)
+
+
+class _Family(NamedTuple):
+    """The overloads of an ATen operator, and ours in both forms."""
+
+    packet: Any
+    ours: Operator
+    into: Operator
+    arguments: Arguments  # From theirs to ours.
+    otherwise: Callable[..., Any] = _call  # What to do with input that ours does not take.
+    wanted: Callable[..., bool] = lambda *args: True  # Takes our arguments.
 
 
 def _suggests_channels_last(x: Tensor) -> bool:
@@ -43,18 +60,19 @@ def _is_refused(operator: Operator, args: Sequence[Any]) -> bool:
     return False
 
 
-def _stand_in(
-    op: Any, key: str, ours: Operator, into: Operator, arguments: Arguments, unsupported: Any
-) -> Callable[..., Any]:
+def _stand_in(op: Any, key: str, family: _Family) -> Callable[..., Any]:
+    _, ours, into, arguments, otherwise, wanted = family
     original = torch.library.get_kernel(op, key)
     arguments = with_defaults(op, arguments)
     out_names = [argument.name for argument in op._schema.arguments if argument.is_out]
     layout_slot = [argument.name for argument in ours.op._schema.arguments].index("channels_last")
 
     def kernel(keys: Any, x: Tensor, *args: Any, **outs: Tensor) -> Any:
-        if x.dtype not in _FLOATING or x.numel() == 0 or not takes_over(x):
-            return unsupported(original, keys, x, *args, **outs)
+        if x.dtype not in _FLOATING or x.numel() == 0:
+            return otherwise(original, keys, x, *args, **outs)
         mine = list(arguments(x, *args))
+        if not wanted(*mine):
+            return original.call_boxed(keys, x, *args, **outs)
         try:
             if not outs:
                 return ours.compute(*mine)
@@ -70,10 +88,6 @@ def _stand_in(
         return original.call_boxed(keys, x, *args, **outs)
 
     return kernel
-
-
-def _call(original: Any, *args: Any, **outs: Tensor) -> Any:
-    return original.call_boxed(*args, **outs)
 
 
 def _pool_integers(original: Any, keys: Any, x: Tensor, *args: Any, **outs: Tensor) -> Any:
@@ -101,16 +115,22 @@ def _pool_backward_arguments(grad: Tensor, x: Tensor, *args: Any) -> tuple[Any, 
     return grad, x.shape, *args[:5], _suggests_channels_last(x), args[5]
 
 
+def _pool_is_wanted(x: Tensor, size: int, dilation: Sequence[int]) -> bool:
+    """ATen's kernels go wrong with dilation, and its CPU backward with a bad index."""
+    return x.is_cpu or size >= _TOO_SMALL_ON_CUDA or any(step != 1 for step in dilation)
+
+
 def _max_pool2d(key: str) -> Callable[..., Tensor]:
     """Skips the indices in inference, and keeps them in one byte in training."""
     original = torch.library.get_kernel(aten.max_pool2d.default, key)
     arguments = with_defaults(aten.max_pool2d.default, _pool_arguments)
+    too_small = _TOO_SMALL_ON_CPU if key.endswith("CPU") else _TOO_SMALL_ON_CUDA
 
     def kernel(keys: Any, x: Tensor, *args: Any) -> Tensor:
         # Whatever traces or transforms this call expects to meet ATen's operators below it.
         watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
         plain = type(x) is Tensor and not (watched or forward_ad._current_level >= 0 or torch._C._is_tracing())
-        if plain and x.dtype in _FLOATING and x.layout == torch.strided and x.numel() >= _TOO_SMALL:
+        if plain and x.dtype in _FLOATING and x.layout == torch.strided and x.numel() >= too_small:
             mine = arguments(x, *args)[:-1]
             try:
                 return max_pool.max_op.eager(*mine)
@@ -122,54 +142,41 @@ def _max_pool2d(key: str) -> Callable[..., Tensor]:
     return kernel
 
 
-def _families() -> list[tuple[Any, ...]]:
-    """The ATen operator, the devices, ours in both forms, its arguments, and what to do with other input."""
-    devices = ["CPU", "CUDA"] if cuda_loaded else ["CPU"]
-    families: list[tuple[Any, ...]] = [
-        (
-            aten.max_pool2d_with_indices,
-            ["CPU"],
-            max_pool.indices_op,
-            max_pool.indices_into_op,
-            _pool_arguments,
-            _pool_integers,
-        ),
-        (
-            aten.max_pool2d_with_indices_backward,
-            ["CPU"],
-            max_pool.backward_op,
-            max_pool.backward_into_op,
-            _pool_backward_arguments,
-            _call,
-        ),
-    ]
+def _families() -> Iterator[_Family]:
+    yield _Family(
+        aten.max_pool2d_with_indices,
+        max_pool.indices_op,
+        max_pool.indices_into_op,
+        _pool_arguments,
+        _pool_integers,
+        lambda x, *windows: _pool_is_wanted(x, x.numel(), windows[3]),
+    )
+    yield _Family(
+        aten.max_pool2d_with_indices_backward,
+        max_pool.backward_op,
+        max_pool.backward_into_op,
+        _pool_backward_arguments,
+        wanted=lambda grad, shape, *windows: _pool_is_wanted(grad, math.prod(shape), windows[3]),
+    )
     for name, antialias in (("upsample_bicubic2d", False), ("_upsample_bicubic2d_aa", True)):
 
         def forward(x: Tensor, *args: Any, antialias: bool = antialias) -> tuple[Any, ...]:
             return x, *args, antialias, _suggests_channels_last(x)
 
-        def backward(*args: Any, antialias: bool = antialias) -> tuple[Any, ...]:
-            return *args, antialias, False
+        def backward(grad: Tensor, *args: Any, antialias: bool = antialias) -> tuple[Any, ...]:
+            return grad, *args, antialias, False
 
-        families += [
-            (getattr(aten, name), devices, bicubic.forward_op, bicubic.forward_into_op, forward, _call),
-            (
-                getattr(aten, f"{name}_backward"),
-                devices,
-                bicubic.backward_op,
-                bicubic.backward_into_op,
-                backward,
-                _call,
-            ),
-        ]
-    return families
+        yield _Family(getattr(aten, name), bicubic.forward_op, bicubic.forward_into_op, forward)
+        yield _Family(getattr(aten, f"{name}_backward"), bicubic.backward_op, bicubic.backward_into_op, backward)
 
 
 def install(patches: Patches) -> None:
-    kernels = [(aten.max_pool2d.default, key, _max_pool2d(key)) for key in ("CPU", "AutogradCPU")]
-    for packet, keys, *how in _families():
+    keys = [prefix + key for key in DEVICE_KEYS for prefix in ("", "Autograd")]
+    kernels = [(aten.max_pool2d.default, key, _max_pool2d(key)) for key in keys]
+    for family in _families():
+        packet = family.packet
         for op in (packet.default, packet.out if "out" in packet.overloads() else packet.grad_input):
-            kernels += [(op, key, _stand_in(op, key, *how)) for key in keys]
+            kernels += [(op, key, _stand_in(op, key, family)) for key in DEVICE_KEYS]
     with patches.kernels("aten") as library:
         for op, key, kernel in kernels:
             library.impl(op, kernel, key, with_keyset=True, allow_override=True)

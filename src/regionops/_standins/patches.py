@@ -11,24 +11,22 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._native import cuda_loaded
 
 Spec = importlib.machinery.ModuleSpec
 
 
-def takes_over(tensor: Tensor) -> bool:
-    """Whether ours replaces a kernel that works. On CUDA it has not been measured, so only determinism asks for it."""
-    return tensor.is_cpu or (cuda_loaded and tensor.is_cuda and torch.are_deterministic_algorithms_enabled())
+DEVICE_KEYS = ("CPU", "CUDA") if cuda_loaded else ("CPU",)
 
 
 def either(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """Ours where it takes over on the first argument, and the original elsewhere."""
+    """For CUDA kernels that ours have not been timed against: only determinism asks for ours there."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else next(iter(kwargs.values()))
-        return (ours if takes_over(first) else original)(*args, **kwargs)
+        wanted = first.is_cpu or (cuda_loaded and first.is_cuda and torch.are_deterministic_algorithms_enabled())
+        return (ours if wanted else original)(*args, **kwargs)
 
     return call
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._native import cuda_loaded
 from .._ops import roi_align as ours
 from .._ops.forms import Ints, as_list
-from .patches import Patches, takes_over
+from .._ops.vendor import has_ours
+from .patches import DEVICE_KEYS, Patches
 
-REPLACES = "roi_align and MultiScaleRoIAlign on CPU and PrivateUse1 devices, and on CUDA in deterministic mode"
+REPLACES = "roi_align and MultiScaleRoIAlign on CPU, CUDA and PrivateUse1 devices"
 
 
 def _wanted(x: Any) -> bool:
@@ -26,7 +26,7 @@ def _wanted(x: Any) -> bool:
         or torch.compiler.is_exporting()
     ):
         return False
-    return takes_over(x) or x.device.type == _private_device()
+    return (has_ours(x) and not x.is_meta) or x.device.type == _private_device()
 
 
 @torch.compiler.assume_constant_result
@@ -96,10 +96,6 @@ def _backward(grad: Tensor, rois: Tensor, scale: float, height: int, width: int,
     return ours.backward_op.compute(grad, rois, rest[:4], scale, *rest[4:])
 
 
-def _unless_unwanted(kernel: Callable[..., Tensor], original: Any) -> Callable[..., Tensor]:
-    return lambda keys, x, *args: kernel(x, *args) if takes_over(x) else original.call_boxed(keys, x, *args)
-
-
 def install(patches: Patches) -> None:
     def patch(ops: ModuleType) -> None:
         loop = sys.modules["torchvision.ops.poolers"]._multiscale_roi_align
@@ -108,12 +104,7 @@ def install(patches: Patches) -> None:
             for name, kernel in (("roi_align", _forward), ("_roi_align_backward", _backward)):
                 if not hasattr(torch.ops.torchvision, name):
                     continue  # Its own library did not load.
-                library.impl(name, kernel, "CPU", allow_override=True)
-                library.impl(name, kernel, "PrivateUse1", allow_override=True)
-                if cuda_loaded and torch._C._dispatch_has_kernel_for_dispatch_key(f"torchvision::{name}", "CUDA"):
-                    original = torch.library.get_kernel(f"torchvision::{name}", "CUDA")
-                    library.impl(
-                        name, _unless_unwanted(kernel, original), "CUDA", with_keyset=True, allow_override=True
-                    )
+                for key in (*DEVICE_KEYS, "PrivateUse1"):
+                    library.impl(name, kernel, key, allow_override=True)
 
     patches.once_imported("torchvision.ops", patch)

@@ -60,3 +60,11 @@ CASES = [
         (10, None),
     ),
 ]
+
+# These keep a GPU busy for longer than it takes to launch them. They run by default only there.
+LARGE_CASES = [
+    Case("large-bicubic-up", images.bicubic, {"shape": (16, 64, 128, 128), "size": (256, 256)}),
+    Case("large-bicubic-down", images.bicubic, {"shape": (16, 3, 1080, 1920), "size": (360, 640)}),
+    Case("large-bicubic-antialias", images.bicubic, {"shape": (16, 3, 1080, 1920), "size": (360, 640), "antialias": True}),
+    Case("large-pool", images.max_pool, {"shape": (128, 64, 112, 112)}),
+]

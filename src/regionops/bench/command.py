@@ -12,7 +12,7 @@ import torch
 
 from ..info import describe
 from . import report, sweep
-from .cases import CASES, Case
+from .cases import CASES, LARGE_CASES, Case
 from .measure import Result, measure
 from .timing import keep_freed_memory
 from .workload import Setting
@@ -31,7 +31,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "cases: " + ", ".join(case.name for case in CASES)
+    parser.epilog = "cases: " + ", ".join(case.name for case in CASES + LARGE_CASES)
     parser.add_argument("cases", nargs="*", help="names of cases, or their beginnings (default: all)")
     parser.add_argument("--shape", type=_shape, help="of the features, as 1x64x80x80, or points x channels")
     parser.add_argument(
@@ -53,10 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_cases(options: argparse.Namespace) -> list[Case]:
+    known_cases = CASES + LARGE_CASES if options.cases or options.device != "cpu" else CASES
     for name in options.cases:
-        if not any(case.name.startswith(name) for case in CASES):
+        if not any(case.name.startswith(name) for case in known_cases):
             raise SystemExit(f"regionops bench: no case starts with {name!r}; see --help for the list")
-    cases = [case for case in CASES if case.name.startswith(tuple(options.cases) or "")]
+    cases = [case for case in known_cases if case.name.startswith(tuple(options.cases) or "")]
     changes = dict(options.set) | ({"shape": options.shape} if options.shape else {})
     for case in cases:
         known = case.settings()
@@ -98,4 +99,6 @@ def main(options: argparse.Namespace) -> int:
         print(json.dumps({"system": describe(), **run, "results": [dataclasses.asdict(r) for r in results]}, indent=1))
     else:
         print(report.table(report.HEADER, map(report.row, results)), *report.left_out(results), sep="\n")
+        if options.device.startswith("cuda"):
+            print("\nThe kernels alone:\n", report.table(report.HEADER, (report.row(r.on_device()) for r in results)), sep="\n")
     return int(any(result.left_out.get(result.stock or "") == "gives other results" for result in results))

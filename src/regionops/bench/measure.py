@@ -3,14 +3,14 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .timing import Call, Context, medians
+from .timing import Call, Context, copy_rate, kernel_time, medians
 from .workload import Function, Peer, Workload
 
 
@@ -26,6 +26,12 @@ class Result:
     stock: str | None
     target: float | None = None
     left_out: dict[str, str] = field(default_factory=dict)
+    kernels: dict[str, float] = field(default_factory=dict)  # On CUDA, the device's part of ours and of each peer.
+
+    def on_device(self) -> "Result":
+        """The same, by the time of the kernels alone."""
+        peers = {name: self.kernels[name] for name in self.peers}
+        return replace(self, ours=self.kernels["ours"], peers=peers, kernels={})
 
     @property
     def fastest_peer(self) -> str | None:
@@ -60,8 +66,8 @@ def _agree(found: Any, expected: list[Tensor], ties_matter: bool) -> bool:
     return True
 
 
-def _floor(read: float, written: float, device: str) -> Call:
-    source, target = (torch.ones(int(size) // 4 + 1, device=device) for size in (read, written))
+def _floor(read: float, written: float) -> Call:
+    source, target = (torch.ones(int(size) // 4 + 1) for size in (read, written))
     return lambda: (source.sum(), target.fill_(0))
 
 
@@ -119,8 +125,11 @@ def measure(
             else:
                 left_out[peer.name] = "gives other results"
         del expected
-        times = medians(
-            calls | {"floor": _floor(*_floor_bytes(workload, output, phase), device)}, device, budget, ours_within
-        )
+        moved, kernels = _floor_bytes(workload, output, phase), {}
+        times = medians(calls | ({"floor": _floor(*moved)} if device == "cpu" else {}), device, budget, ours_within)
+        floor = times.pop("floor") if device == "cpu" else sum(moved) / copy_rate(device)
+        for contender, call in calls.items() if device == "cuda" else ():
+            with ours_within() if contender == "ours" else nullcontext():
+                kernels[contender] = kernel_time(call)
         stock = next((peer.name for peer in peers if peer.stock), None)
-        yield Result(name, phase, times.pop("ours"), times.pop("floor"), times, stock, left_out=left_out)
+        yield Result(name, phase, times.pop("ours"), floor, times, stock, left_out=left_out, kernels=kernels)

@@ -1,6 +1,7 @@
 """Interleaved medians, and the allocator that they run under."""
 
 import ctypes
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -33,6 +34,22 @@ def _seconds(call: Call, device: str) -> float:
         call()
     torch.accelerator.synchronize()
     return (time.perf_counter() - start) / repeats
+
+
+def kernel_time(call: Call, repeats: int = 5) -> float:
+    """Milliseconds that a CUDA device is busy for each call. A short call takes the host longer than that."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profiler:
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+    return sum(event.self_device_time_total for event in profiler.key_averages()) / repeats / 1e3
+
+
+@functools.cache
+def copy_rate(device: str) -> float:
+    """Bytes read and written in a millisecond, by a copy that is too large for any cache."""
+    source, target = (torch.rand(2**27, device=device) for _ in range(2))
+    return 2 * source.nbytes / medians({"copy": lambda: target.copy_(source)}, device, 0.05)["copy"]
 
 
 def _turn(call: Call, device: str, budget: float) -> list[float]:
