@@ -30,7 +30,7 @@ template <class S>
 struct DeepPages {
   using T = Acc<S>;
   using Sums = DeepSums<S>;
-  static constexpr int kLeastBlocks = sizeof(T) == 4 ? 4 : 3;
+  static constexpr int kLeastBlocks = sizeof(T) == 4 ? 5 : 3;
   static constexpr int kAhead = 8;  // Cells whose gradients are loaded together.
 
   struct Shared : PageTaps<T> {

@@ -76,7 +76,7 @@ def test_compiles_for_aarch64(tmp_path):
 
 def test_cuda_kernels_do_not_spill(tmp_path):
     require(_native.cuda_built, "nvcc")
-    spilling, kernels = set(), 0
+    spills = {}
     for command in compile_commands("regionops_cuda"):
         if not any("/ops/" in argument for argument in command):
             continue
@@ -86,12 +86,11 @@ def test_cuda_kernels_do_not_spill(tmp_path):
             [*command, "-arch=sm_90", "-Xptxas=-v"], cwd=BUILD, check=True, capture_output=True, text=True
         ).stderr
         for name, spilled in re.findall(r"Function properties for (\S+)\n.* (\d+) bytes spill stores", log):
-            kernels += 1
-            if int(spilled):
-                spilling.add(output_of("c++filt", name))
-    assert kernels > 100
-    # RoI Align's kernel for bins over 33 pixels long is the only one that may.
-    assert not {name for name in spilling if not re.search(r"PoolPatches<[^>]*true>", name)}
+            spills[name] = int(spilled)
+    assert len(spills) > 100
+    # PoolPatches spills only for long bins. GatherTiles is faster with a few spills than with fewer warps.
+    allowed = {name: 320 if re.search("PoolPatches|GatherTiles", name) else 0 for name in spills}
+    assert not {output_of("c++filt", name): size for name, size in spills.items() if size > allowed[name]}
 
 
 @pytest.mark.parametrize(

@@ -19,12 +19,9 @@ REPLACES = "roi_align and MultiScaleRoIAlign on CPU, CUDA and PrivateUse1 device
 
 def _wanted(x: Any) -> bool:
     """Exported graphs keep torchvision's operators, for which the exporters have translations."""
-    if (
-        not isinstance(x, Tensor)
-        or not x.is_floating_point()
-        or torch._C._is_tracing()
-        or torch.compiler.is_exporting()
-    ):
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        return False
+    if torch.compiler.is_exporting() if torch.compiler.is_compiling() else torch._C._is_tracing():
         return False
     return (has_ours(x) and not x.is_meta) or x.device.type == _private_device()
 
