@@ -102,9 +102,9 @@ lint: build/test-programs .venv/ready-lint
 	$(BIN)/python tools/clang_tidy.py $(BUILD)
 
 format: .venv/ready-lint
-	ruff check --fix
-	ruff format
 	clang-format -i $(CPP)
+	ruff format
+	ruff check --fix
 
 ci: lint test sanitize-quick
 

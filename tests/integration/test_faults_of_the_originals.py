@@ -91,7 +91,9 @@ def test_roi_align_in_half_types(pool, dtype):
     rois = tensor([[0, 0, 0, 1, 1]] * 4096, dtype)
     assert_values(gradient(lambda x: pool(x, rois, 1, 1), full((1, 1, 1, 1), 1.0, dtype)), 4096)
     x, rois = noise(1, 2, 200, 304, dtype=dtype), tensor([[0, 250.3, 150.4, 275.2, 194.3]])
-    assert_matches(pool(x, rois, 7), reference.roi_align(x.cpu(), rois.cpu(), 7, 1.0, 2, True, coord_dtype=torch.float32))
+    assert_matches(
+        pool(x, rois, 7), reference.roi_align(x.cpu(), rois.cpu(), 7, 1.0, 2, True, coord_dtype=torch.float32)
+    )
 
 
 def test_lists_of_boxes():

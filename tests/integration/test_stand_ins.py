@@ -111,7 +111,9 @@ def test_other_ways_to_run_a_model_keep_working():
         assert_matches(torch.func.grad(lambda x: Model()(x, ROIS).sum())(x), expected_grad)
         assert_matches(torch.vmap(Model(), (0, None))(x[None], ROIS)[0], expected)
         onnx = torch.onnx.export(Model().eval(), (x, ROIS), verbose=False).model_proto
-    (found,) = onnxruntime.InferenceSession(onnx.SerializeToString()).run(None, {"x": x.cpu().numpy(), "rois": ROIS.cpu().numpy()})
+    (found,) = onnxruntime.InferenceSession(onnx.SerializeToString()).run(
+        None, {"x": x.cpu().numpy(), "rois": ROIS.cpu().numpy()}
+    )
     assert_matches(torch.from_numpy(found), expected)
 
 

@@ -65,6 +65,8 @@ CASES = [
 LARGE_CASES = [
     Case("large-bicubic-up", images.bicubic, {"shape": (16, 64, 128, 128), "size": (256, 256)}),
     Case("large-bicubic-down", images.bicubic, {"shape": (16, 3, 1080, 1920), "size": (360, 640)}),
-    Case("large-bicubic-antialias", images.bicubic, {"shape": (16, 3, 1080, 1920), "size": (360, 640), "antialias": True}),
+    Case(
+        "large-bicubic-antialias", images.bicubic, {"shape": (16, 3, 1080, 1920), "size": (360, 640), "antialias": True}
+    ),
     Case("large-pool", images.max_pool, {"shape": (128, 64, 112, 112)}),
 ]

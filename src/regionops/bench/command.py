@@ -100,5 +100,9 @@ def main(options: argparse.Namespace) -> int:
     else:
         print(report.table(report.HEADER, map(report.row, results)), *report.left_out(results), sep="\n")
         if options.device.startswith("cuda"):
-            print("\nThe kernels alone:\n", report.table(report.HEADER, (report.row(r.on_device()) for r in results)), sep="\n")
+            print(
+                "\nThe kernels alone:\n",
+                report.table(report.HEADER, (report.row(r.on_device()) for r in results)),
+                sep="\n",
+            )
     return int(any(result.left_out.get(result.stock or "") == "gives other results" for result in results))
