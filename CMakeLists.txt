@@ -34,7 +34,7 @@ file(GLOB OPERATORS CONFIGURE_DEPENDS csrc/ops/*/operators.cpp)
 file(GLOB_RECURSE SIMD_SOURCES CONFIGURE_DEPENDS csrc/*.simd.cpp)
 file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS csrc/ops/*/*.cu csrc/cuda/channels_last.cu)
 
-add_library(core OBJECT csrc/core/destination.cpp csrc/core/tensor.cpp)
+add_library(core OBJECT csrc/core/destination.cpp csrc/core/pages.cpp csrc/core/tensor.cpp)
 target_compile_definitions(core PUBLIC ${STABLE_ABI})
 target_link_libraries(core PRIVATE common)
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/pages.h"
 
 namespace regionops {
 namespace {
@@ -93,7 +94,9 @@ Tensor allocate(const Tensor& peer, Sizes sizes, DType dtype, bool channels_last
                                peer.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
     fail(peer.is_cuda() ? "CUDA " : "", "out of memory. Tried to allocate ", ListOf{sizes}, " of ", dtype);
   }
-  return Tensor(handle);
+  Tensor result(handle);
+  if (result.is_cpu()) map_pages(result.mutable_data_ptr(), result.numel() * size_of(dtype));
+  return result;
 }
 
 void copy(const Tensor& from, const Tensor& to) {

@@ -65,8 +65,6 @@ class SamplePooler {
   void backward(const CellGroup<T>& group, const Window& window);
 
  private:
-  static constexpr int64_t kRowsAtOnce = 32;
-
   Pooled pooled_;
   int parts_;
   Scratch<T> staging_;

@@ -19,6 +19,18 @@ struct Batch {
   int64_t pitch;
 };
 
+template <class T, class Visit>
+INLINE void for_each_batch(const CellGroup<T>& group, int parts, T* values, T* labels, int64_t pitch,
+                           Scratch<SampleRow<T>>& memory, Visit&& visit) {
+  constexpr int64_t kRowsAtOnce = 32;
+  SampleRow<T>* rows = memory.get(kRowsAtOnce);
+  for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
+    const Range samples = block_of(group.samples, kRowsAtOnce, index);
+    group.fill(samples, rows);
+    visit(Batch<T>{rows, samples, int(group.cells.size()), parts - 1, values, labels, pitch});
+  }
+}
+
 // Calls `use(u, value)` for each vector of the group.
 template <class S, class T, class Group, class Use>
 INLINE void interpolate(const SampleRow<T>& row, int cell, const Window& window, int64_t offset, Group group,
@@ -85,9 +97,11 @@ template <Reduction How, class S, class T>
 void reduce(const Batch<T> batch, const Window window, bool first_leads) {
   const int64_t channels = window.channels.size();
   const int64_t readable = window.rows.table != nullptr ? batch.pitch : channels;  // A ring pads its pixels.
+  // Only AVX-512 loads part of a vector of a half type quickly.
+  constexpr int64_t kFewChannels = sizeof(S) == 2 && kBackend != Backend::avx512 ? kLanes<T> - 1 : 1;
   for (int cell = 0; cell < batch.cells; ++cell) {
     if (cell % kCellsPerStep == 0) window.ahead->step();
-    if (window.channel_stride != 1 || readable == 1) {
+    if (window.channel_stride != 1 || readable <= kFewChannels) {
       for (int64_t c = 0; c < channels; ++c)
         reduce_cell<How, S>(batch, window, first_leads, cell, c, Single<T>{});
     } else {
@@ -152,25 +166,16 @@ void SamplePooler<T>::forward(const CellGroup<T>& group, const Window& window) {
   const Patch patch{group.n, window.channels, group.cells};
   const Reduction how = pooled_.reduction;
   T *values = staging_.get(2 * kGroupCells * pitch), *labels = values + size;
-  SampleRow<T>* rows = rows_.get(kRowsAtOnce);
 
   if (group.samples == 0) std::fill_n(values, size, T(0)), std::fill_n(labels, size, label<T>(-1));
   if (how == Reduction::select) read_patch(pooled_.argmax, patch, labels, pitch);
-  for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
-    const Batch<T> batch{rows,
-                         block_of(group.samples, kRowsAtOnce, index),
-                         int(group.cells.size()),
-                         parts_ - 1,
-                         values,
-                         labels,
-                         pitch};
-    group.fill(batch.samples, rows);
+  for_each_batch(group, parts_, values, labels, pitch, rows_, [&](const Batch<T>& batch) {
     dispatch_storage<T>(window.rows.dtype, [&]<class S>() {
       if (how == Reduction::mean) return reduce<Reduction::mean, S>(batch, window, false);
       if (how == Reduction::select) return reduce<Reduction::select, S>(batch, window, false);
       reduce<Reduction::max, S>(batch, window, pooled_.first_sample_leads);
     });
-  }
+  });
 
   if (how == Reduction::mean) {
     update_all(values, size, [&](Vec<T> sum, int64_t /*i*/) { return sum * Vec<T>(group.weight); });
@@ -189,7 +194,6 @@ void SamplePooler<T>::backward(const CellGroup<T>& group, const Window& window) 
   const Patch patch{group.n, window.channels, group.cells};
   const bool selected = pooled_.reduction != Reduction::mean;
   T *values = staging_.get(2 * kGroupCells * pitch), *labels = values + size;
-  SampleRow<T>* rows = rows_.get(kRowsAtOnce);
 
   if (window.channels.size() < pitch) std::fill_n(values, 2 * size, T(0));
   read_patch(pooled_.values, patch, values, pitch);
@@ -198,17 +202,9 @@ void SamplePooler<T>::backward(const CellGroup<T>& group, const Window& window) 
   } else {
     update_all(values, size, [&](Vec<T> grad, int64_t /*i*/) { return grad * Vec<T>(group.weight); });
   }
-  for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
-    const Batch<T> batch{rows,
-                         block_of(group.samples, kRowsAtOnce, index),
-                         int(group.cells.size()),
-                         parts_ - 1,
-                         values,
-                         labels,
-                         pitch};
-    group.fill(batch.samples, rows);
+  for_each_batch(group, parts_, values, labels, pitch, rows_, [&](const Batch<T>& batch) {
     selected ? spread<true>(batch, window) : spread<false>(batch, window);
-  }
+  });
 }
 
 template class SamplePooler<float>;

@@ -78,7 +78,8 @@ struct Channels {
   // Packs them if it turns out that they can be.
   template <class E, class V>
   DEVICE void write_either(E* to, const V (&values)[Width]) const {
-    const bool packs = stride == 1 && count == Width && reinterpret_cast<uintptr_t>(to) % sizeof(Pack<E, Width>) == 0;
+    const bool packs =
+        stride == 1 && count == Width && reinterpret_cast<uintptr_t>(to) % sizeof(Pack<E, Width>) == 0;
     packs ? Channels<Width, true>{}.write(to, values) : write(to, values);
   }
 
@@ -189,7 +190,8 @@ struct EachPixel {
     const auto [outer, inner] = (channels_last ? groups : pixels).divide(i);
     const auto [n, middle] = (channels_last ? pixels : groups).divide(outer);
     const int pixel = int(channels_last ? middle : inner), y = width.quotient(pixel);
-    kernel(Place{n, (channels_last ? inner : middle) * Kernel::kWidth, pixel, y, pixel - y * int(width.value())});
+    kernel(Place{n, (channels_last ? inner : middle) * Kernel::kWidth, pixel, y,
+                 pixel - y * int(width.value())});
   }
 };
 

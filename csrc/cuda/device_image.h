@@ -1,5 +1,5 @@
-// An Image with its strides worked out. Kernels spend more on addresses than on arithmetic unless a step is one
-// instruction, so steps within a row or a plane are 32-bit.
+// An Image with its strides worked out. Kernels spend more on addresses than on arithmetic unless a step is
+// one instruction, so steps within a row or a plane are 32-bit.
 #pragma once
 
 #include "core/error.h"
@@ -27,12 +27,14 @@ struct DeviceImage : Buffer {
         width(int(image.width)),
         channels_last(image.channels_last) {
     require(image.numel() == 0 || image.width * image.pixel_stride() <= UINT32_MAX,
-            "on CUDA a channels-last row must hold fewer than 2^32 numbers, but got ", image.width, " x ", image.channels);
+            "on CUDA a channels-last row must hold fewer than 2^32 numbers, but got ", image.width, " x ",
+            image.channels);
   }
 
   // `x` may run on into later rows.
   DEVICE int64_t offset(int64_t n, int64_t channel, uint32_t y, uint32_t x) const {
-    return int64_t(n * image_stride + channel * channel_stride + uint64_t{y} * row_stride + uint64_t{x} * pixel_stride);
+    return int64_t(n * image_stride + channel * channel_stride + uint64_t{y} * row_stride +
+                   uint64_t{x} * pixel_stride);
   }
 
   template <class E>

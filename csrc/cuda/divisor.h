@@ -45,7 +45,8 @@ class SmallDivisor {
   };
 
   SmallDivisor() = default;
-  DEVICE explicit SmallDivisor(int value) : value_(value), magic_((1U << 31) / uint32_t(greater(value, 1)) + 1) {}
+  DEVICE explicit SmallDivisor(int value)
+      : value_(value), magic_((1U << 31) / uint32_t(greater(value, 1)) + 1) {}
 
   DEVICE Result divide(int n) const {
     const int quotient = int(__umulhi(uint32_t(2 * n), magic_));

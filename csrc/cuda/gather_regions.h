@@ -1,5 +1,5 @@
-// Gradients without atomics. A block owns a tile of a map, adds the regions that touch it in a fixed order, and
-// writes it once.
+// Gradients without atomics. A block owns a tile of a map, adds the regions that touch it in a fixed order,
+// and writes it once.
 //
 // `Regions` has the types `Sums` and `Shared`, `footprint(i)`, and `gather(tile, thread, shared, sums,
 // for_each_list)`.
@@ -64,30 +64,37 @@ struct AddShares {
     const auto [rows, columns] = tile.footprint.reach;
     const int count = int(rows.size()) * kPieces * tile.channels;
     for (int i = tile.share * kThreads + thread; i < count; i += tile.shares * kThreads) {
-      const int piece = i / tile.channels, channel = i % tile.channels, y = piece / kPieces, x = piece % kPieces * kPiece;
-      const T* source = partials + (tile.partial - tile.share) * tiles.partial_size() + piece * kPiece * tiles.depth() + channel;
+      const int piece = i / tile.channels, channel = i % tile.channels, y = piece / kPieces,
+                x = piece % kPieces * kPiece;
+      const T* source = partials + (tile.partial - tile.share) * tiles.partial_size() +
+                        piece * kPiece * tiles.depth() + channel;
       T sums[kPiece] = {};
 #pragma unroll 4
       for (int share = 0; share < tile.shares; ++share, source += tiles.partial_size())
         Channels<kPiece>{uint32_t(tiles.depth()), kPiece}.add(sums, T(1), source);
-      Channels<kPiece>{image.pixel_stride, lesser(kPiece, int(columns.size()) - x)}.write_either(image.as<S>() + tile.target + image.offset(0, channel, y, x), sums);
+      Channels<kPiece>{image.pixel_stride, lesser(kPiece, int(columns.size()) - x)}.write_either(
+          image.as<S>() + tile.target + image.offset(0, channel, y, x), sums);
     }
   }
 };
 
 // Overwrites `levels` with the sum of `count` regions, which hold the gradients `pooled`.
 template <class S, class Regions>
-void gather_regions(const Regions& regions, int64_t count, const Image& pooled, std::span<const Image> levels, int parts) {
+void gather_regions(const Regions& regions, int64_t count, const Image& pooled, std::span<const Image> levels,
+                    int parts) {
   using Sums = typename Regions::Sums;
   if (levels[0].numel() == 0) return;
   // Where most tiles will be empty, a plain fill is the faster way to write those.
   const bool zeroed = pooled.numel() < levels[0].numel() / 8;
-  for (const Image& level : zeroed ? levels : levels.first(0)) fill_bytes(level.data, 0, level.numel() * size_of(level.dtype));
+  for (const Image& level : zeroed ? levels : levels.first(0))
+    fill_bytes(level.data, 0, level.numel() * size_of(level.dtype));
 
-  const MapTiles<Regions::kLevels> tiles(levels, parts, {Sums::kHeight, Sums::kWidth, Sums::kChannels}, count, pooled);
+  const MapTiles<Regions::kLevels> tiles(levels, parts, {Sums::kHeight, Sums::kWidth, Sums::kChannels}, count,
+                                         pooled);
   const IndexedRegions index(regions, count, tiles.maps(), tiles.rows());
   std::optional<Workspace<Acc<S>>> memory;
-  Acc<S>* partials = tiles.partials() > 0 ? memory.emplace(tiles.partials() * tiles.partial_size()).get() : nullptr;
+  Acc<S>* partials =
+      tiles.partials() > 0 ? memory.emplace(tiles.partials() * tiles.partial_size()).get() : nullptr;
   for_each_block(tiles.blocks(), GatherTiles<Regions>{regions, *index, tiles, partials, zeroed});
   for_each_block(tiles.partials(), AddShares<S, Regions::kLevels, Sums::kWidth>{tiles, partials});
 }

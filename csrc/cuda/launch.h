@@ -1,7 +1,6 @@
 // Kernels are structs with a device operator(). Work that is too much for one grid takes several.
 #pragma once
 
-
 #include "core/portable.h"
 #include "cuda/runtime.h"
 #include "cuda/stream.h"
@@ -13,8 +12,8 @@ namespace regionops::cuda {
 inline constexpr int kWarp = 32, kThreads = 256;
 inline constexpr int64_t kBusyBlocks = 512;  // About as many as a large GPU runs at once.
 
-// How many blocks a multiprocessor must hold, which caps the registers. Without a number the assembler spills to
-// fit more.
+// How many blocks a multiprocessor must hold, which caps the registers. Without a number the assembler spills
+// to fit more.
 template <class Kernel>
 inline constexpr int kLeastBlocksOf = 2;
 template <class Kernel>

@@ -28,8 +28,12 @@ template <int Levels>
 class MapTiles {
  public:
   MapTiles(std::span<const Image> levels, int parts, TileShape shape, int64_t regions, const Image& pooled)
-      : shape_(shape), parts_(parts), channel_blocks_(ceil_div(pooled.channels, shape.channels)), channels_(pooled.channels),
-        maps_(levels[0].batch * parts), level_count_(int(levels.size())) {
+      : shape_(shape),
+        parts_(parts),
+        channel_blocks_(ceil_div(pooled.channels, shape.channels)),
+        channels_(pooled.channels),
+        maps_(levels[0].batch * parts),
+        level_count_(int(levels.size())) {
     // The shares of a level take no more room than the pooled tensor, or a few MiB.
     const int64_t room = greater<int64_t>(pooled.numel(), 1 << 20);
     const int64_t most_shares = clamped<int64_t>(regions / greater<int64_t>(1, maps()), 1, 64);
@@ -74,11 +78,17 @@ class MapTiles {
     const auto [strip, column] = level.across.divide(square);
     const auto [map, row] = level.down.divide(strip);
     const auto [n, part] = parts_.divide(map);
-    const Reach reach{block_of(level.image.height, shape_.height, row), block_of(level.image.width, shape_.width, column)};
+    const Reach reach{block_of(level.image.height, shape_.height, row),
+                      block_of(level.image.width, shape_.width, column)};
     const Range channels = block_of(channels_, shape_.channels, channel_block);
-    return {number, int(channels.size()), {number * maps_ + map, reach}, channels.begin,
+    return {number,
+            int(channels.size()),
+            {number * maps_ + map, reach},
+            channels.begin,
             level.image.offset(n, part * channels_ + channels.begin, reach.rows.begin, reach.columns.begin),
-            int(share), int(level.shares.value()), partials + block};
+            int(share),
+            int(level.shares.value()),
+            partials + block};
   }
 
  private:

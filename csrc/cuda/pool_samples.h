@@ -1,8 +1,8 @@
 // Pools bilinear samples that do not separate into two axes: borders, rotated boxes and maxima.
 //
 // An output pixel is a cell, and `cells.cell(n, pixel)` describes it. A Cell has `finite`, `samples()`,
-// `at(sample)`, `weight()` for a mean, `reach(height, width)`, and the `image` and `part` that it reads. A part
-// is a run of the map's channels, as long as the pooled tensor's.
+// `at(sample)`, `weight()` for a mean, `reach(height, width)`, and the `image` and `part` that it reads. A
+// part is a run of the map's channels, as long as the pooled tensor's.
 #pragma once
 
 #include <limits>
@@ -32,10 +32,12 @@ struct PoolSamples {
     const auto [image, pixel] = pixels.divide(i >> lane_bits);
     const auto [set, n] = batch.divide(image);
     const int64_t first = ((set * kRuns << lane_bits) + (i & ((1 << lane_bits) - 1))) * kWidth;
-    const int run_step = kWidth << lane_bits, left = int(lesser<int64_t>(kRuns * run_step, pooled.channels - first));
+    const int run_step = kWidth << lane_bits,
+              left = int(lesser<int64_t>(kRuns * run_step, pooled.channels - first));
     if (left <= 0) return;
     const auto cell = cells.cell(n, int(pixel));
-    const int64_t pooled_offset = pooled.offset(n, first, 0, pixel), argmax_offset = argmax.offset(n, first, 0, pixel);
+    const int64_t pooled_offset = pooled.offset(n, first, 0, pixel),
+                  argmax_offset = argmax.offset(n, first, 0, pixel);
 
     T result[kRuns][kWidth];
     int winner[kRuns][kWidth];
@@ -45,7 +47,8 @@ struct PoolSamples {
       fill(winner[run], -1);
       const int channel = run * run_step;
       if (how == Reduction::select && channel < left)
-        channels_of<kWidth>(argmax, left - channel).read_indices(argmax, argmax_offset + int64_t{channel} * argmax.channel_stride, winner[run]);
+        channels_of<kWidth>(argmax, left - channel)
+            .read_indices(argmax, argmax_offset + int64_t{channel} * argmax.channel_stride, winner[run]);
     }
 
     // Where all the samples miss the map, one stands for them. That bounds the cost of a huge box.
@@ -60,7 +63,8 @@ struct PoolSamples {
       const auto for_each_channel = [&](auto&& update) {
 #pragma unroll
         for (int c = 0; c < kRuns * kWidth; ++c)
-          update(values[c / kWidth][c % kWidth], result[c / kWidth][c % kWidth], winner[c / kWidth][c % kWidth]);
+          update(values[c / kWidth][c % kWidth], result[c / kWidth][c % kWidth],
+                 winner[c / kWidth][c % kWidth]);
       };
       if (how == Reduction::mean) {
         for_each_channel([&](T value, T& sum, int& /*winner*/) { sum += value; });
@@ -85,22 +89,27 @@ struct PoolSamples {
       }
       const int channel = run * run_step;
       if (channel >= left) break;
-      channels_of<kWidth>(pooled, left - channel).write_either(pooled.as<S>() + pooled_offset + int64_t{channel} * pooled.channel_stride, result[run]);
+      channels_of<kWidth>(pooled, left - channel)
+          .write_either(pooled.as<S>() + pooled_offset + int64_t{channel} * pooled.channel_stride,
+                        result[run]);
       if (how != Reduction::max || !argmax.present()) continue;
       with_integers(argmax, [&](auto* stored) {
-        channels_of<kWidth>(argmax, left - channel).write_either(stored + argmax_offset + int64_t{channel} * argmax.channel_stride, winner[run]);
+        channels_of<kWidth>(argmax, left - channel)
+            .write_either(stored + argmax_offset + int64_t{channel} * argmax.channel_stride, winner[run]);
       });
     }
   }
 
  private:
-  DEVICE void interpolate(const BilinearTap<T>& tap, const S* source, int run_step, int left, T (&values)[kRuns][kWidth]) const {
+  DEVICE void interpolate(const BilinearTap<T>& tap, const S* source, int run_step, int left,
+                          T (&values)[kRuns][kWidth]) const {
     if (!tap.inside) return;
     const auto add = [&](int y, int x, T weight) {
       const S* pixel = source + uint64_t{uint32_t(y * map.width + x)} * map.pixel_stride;
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        const int channel = run * run_step < left ? run * run_step : 0;  // A run that does not exist repeats the first.
+        const int channel =
+            run * run_step < left ? run * run_step : 0;  // A run that does not exist repeats the first.
         const S* from = Packed ? advanced(pixel, channel) : pixel + int64_t{channel} * map.channel_stride;
         channels_of<kWidth, Packed>(map, left - channel).add(values[run], weight, from);
       }
@@ -120,13 +129,16 @@ void pool_samples(const Cells& cells, const Image& map, const Pooled& pooled, in
   // A sample from planes costs about what turning two pixels does.
   const bool packs = sizeof(G) < 8 && values.channels % kPackedWidth == 0;
   std::optional<ChannelsLast> turned;
-  const Image& source = packs && double(values.numel()) * double(samples) * 2 > double(map.numel()) ? *turned.emplace(map) : map;
+  const Image& source = packs && double(values.numel()) * double(samples) * 2 > double(map.numel())
+                            ? *turned.emplace(map)
+                            : map;
   dispatch_packing<G>(packs && can_pack(source, kPackedWidth), [&]<bool Packed>() {
     using Kernel = PoolSamples<S, Cells, Packed>;
     const int bits = lane_bits(source, ceil_div(values.channels, Kernel::kRuns), Kernel::kWidth);
     const int64_t sets = ceil_div(values.channels, Kernel::kRuns * Kernel::kWidth << bits);
     for_each_index(sets * values.batch * values.pixels() << bits,
-                   Kernel{cells, source, values, pooled.argmax, pooled.reduction, pooled.first_sample_leads, bits, Divisor(values.pixels()), Divisor(values.batch)});
+                   Kernel{cells, source, values, pooled.argmax, pooled.reduction, pooled.first_sample_leads,
+                          bits, Divisor(values.pixels()), Divisor(values.batch)});
   });
 }
 

@@ -78,10 +78,13 @@ struct RegionIndex {
       for (int turn = 0; turn < turns; ++turn) {
         const int i = mine + turn * kWarp;
         const Extent other = others[lesser(i, size - 1)];
-        touches |= unsigned((i < size) & (other.top < own.bottom) & (other.bottom > own.top) & (other.left < own.right) & (other.right > own.left)) << turn;
+        touches |= unsigned((i < size) & (other.top < own.bottom) & (other.bottom > own.top) &
+                            (other.left < own.right) & (other.right > own.left))
+                   << turn;
       }
       int in_warp = 0;
-      for (int turn = 0; turn < turns; ++turn) in_warp += __popc(__ballot_sync(~0U, (touches >> turn & 1) != 0));
+      for (int turn = 0; turn < turns; ++turn)
+        in_warp += __popc(__ballot_sync(~0U, (touches >> turn & 1) != 0));
       auto [place, total] = shared.counts.sum(thread, in_warp);
       if (total <= share) continue;
       DEVICE_KEEP_LOOP
@@ -148,10 +151,12 @@ class IndexedRegions {
     const PairBuffer pairs(count);
     for_each_index(count, LocateRegions<Regions>{regions, index_, pairs.get(), maps});
     const Pairs sorted = sorted_.emplace(pairs.sorted(maps * rows)).get();
-    const Workspace<RegionIndex::Extent> unsorted = std::exchange(extents_, Workspace<RegionIndex::Extent>(count));
+    const Workspace<RegionIndex::Extent> unsorted =
+        std::exchange(extents_, Workspace<RegionIndex::Extent>(count));
     index_.extents = extents_.get();
     index_.order = sorted.values;
-    for_each_index(count + start_count, ArrangeRegions{index_, unsorted.get(), {sorted.keys, count, index_.starts}});
+    for_each_index(count + start_count,
+                   ArrangeRegions{index_, unsorted.get(), {sorted.keys, count, index_.starts}});
   }
 
   const RegionIndex& operator*() const { return index_; }

@@ -38,7 +38,9 @@ __device__ __forceinline__ void store_whole(Value* to, const Value& value) {
   if constexpr (sizeof value < 4) *to = value;
 }
 
-__device__ __forceinline__ void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+__device__ __forceinline__ void prefetch(const void* at) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+}
 
 template <class... Args>
 void start(void (*kernel)(Args...), int64_t blocks, int threads, bool /*has_barriers*/, const Args&... args) {

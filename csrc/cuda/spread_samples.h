@@ -1,5 +1,5 @@
-// The gradient of pool_samples.h. A block works out the taps of a page of samples, one in each thread, and then
-// adds that page to its tile.
+// The gradient of pool_samples.h. A block works out the taps of a page of samples, one in each thread, and
+// then adds that page to its tile.
 #pragma once
 
 #include "cuda/channels_last.h"
@@ -44,7 +44,8 @@ struct DeepPages {
     for (auto& pixel : shared.sums) pixel[thread] = 0;
   }
 
-  DEVICE void note(const Tile& tile, int64_t n, int pixel, int64_t /*sample*/, int thread, Shared& shared) const {
+  DEVICE void note(const Tile& tile, int64_t n, int pixel, int64_t /*sample*/, int thread,
+                   Shared& shared) const {
     shared.offsets[thread] = grads.offset(n, tile.channel, 0, pixel);
   }
 
@@ -52,7 +53,9 @@ struct DeepPages {
     if (thread >= tile.channels) return;
     DEVICE_KEEP_LOOP
     for (int first = 0; first < page.cells; first += kAhead) {
-      const auto offset = [&](int i) { return shared.offsets[lesser(first + i, page.cells - 1) * page.run] + thread; };
+      const auto offset = [&](int i) {
+        return shared.offsets[lesser(first + i, page.cells - 1) * page.run] + thread;
+      };
       T grad[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) grad[i] = static_cast<T>(grads.as<const S>()[offset(i)]);
@@ -65,14 +68,16 @@ struct DeepPages {
 #pragma unroll
         for (int i = 0; i < kAhead; ++i) {
           const auto sample = uint64_t(winner[i] - page.first);
-          if (first + i < page.cells && sample < uint64_t(page.run)) add_sample((first + i) * page.run + int(sample), grad[i], thread, shared);
+          if (first + i < page.cells && sample < uint64_t(page.run))
+            add_sample((first + i) * page.run + int(sample), grad[i], thread, shared);
         }
       } else {
 #pragma unroll
         for (int i = 0; i < kAhead; ++i) {
           if (first + i >= page.cells) break;
           DEVICE_KEEP_LOOP
-          for (int sample = 0; sample < page.run; ++sample) add_sample((first + i) * page.run + sample, grad[i], thread, shared);
+          for (int sample = 0; sample < page.run; ++sample)
+            add_sample((first + i) * page.run + sample, grad[i], thread, shared);
         }
       }
     }
@@ -80,7 +85,8 @@ struct DeepPages {
 
   DEVICE static void end(int thread, const Shared& shared, Sums& sums) {
 #pragma unroll
-    for (int i = 0; i < Sums::kHeight * Sums::kWidth; ++i) sums.values[i / Sums::kWidth][i % Sums::kWidth] = shared.sums[i][thread];
+    for (int i = 0; i < Sums::kHeight * Sums::kWidth; ++i)
+      sums.values[i / Sums::kWidth][i % Sums::kWidth] = shared.sums[i][thread];
   }
 
  private:
@@ -112,10 +118,13 @@ struct ShallowPages {
   DEVICE void note(const Tile& tile, int64_t n, int pixel, int64_t sample, int thread, Shared& shared) const {
     int64_t winners[kChannels];
     fill(winners, sample);
-    if (argmax.present()) channels_of<kChannels>(argmax, tile.channels).read_indices(argmax, argmax.offset(n, tile.channel, 0, pixel), winners);
-    channels_of<kChannels>(grads, tile.channels).read(grads.at<const S>(n, tile.channel, 0, pixel), [&](int r, S grad) {
-      shared.grads[thread][r] = winners[r] == sample ? static_cast<T>(grad) : T(0);
-    });
+    if (argmax.present())
+      channels_of<kChannels>(argmax, tile.channels)
+          .read_indices(argmax, argmax.offset(n, tile.channel, 0, pixel), winners);
+    channels_of<kChannels>(grads, tile.channels)
+        .read(grads.at<const S>(n, tile.channel, 0, pixel), [&](int r, S grad) {
+          shared.grads[thread][r] = winners[r] == sample ? static_cast<T>(grad) : T(0);
+        });
   }
 
   DEVICE void add(const Tile& /*tile*/, Page page, int thread, Shared& shared, Sums& sums) const {
@@ -123,9 +132,11 @@ struct ShallowPages {
     for (int first = 0; first < page.cells * page.run; first += kWarp) {
       bool touches = false;
       if (first + thread % kWarp < page.cells * page.run) {
-        for (const uint16_t pixel : shared.pixels[first + thread % kWarp].of_tile) touches |= pixel / kWarpPixels == thread / kWarp;
+        for (const uint16_t pixel : shared.pixels[first + thread % kWarp].of_tile)
+          touches |= pixel / kWarpPixels == thread / kWarp;
         bool matters = false;
-        Channels<kChannels, true>{}.read(shared.grads[first + thread % kWarp], [&](int /*r*/, T grad) { matters |= grad != 0; });
+        Channels<kChannels, true>{}.read(shared.grads[first + thread % kWarp],
+                                         [&](int /*r*/, T grad) { matters |= grad != 0; });
         touches &= matters;
       }
       for (unsigned entries = __ballot_sync(~0U, touches); entries != 0; entries &= entries - 1) {
@@ -139,7 +150,8 @@ struct ShallowPages {
           T weight = -1;  // While no corner is this pixel.
 #pragma unroll
           for (int corner = 0; corner < 4; ++corner) {
-            if (pixels.of_tile[corner] == Sums::row(thread, i) * Sums::kWidth + Sums::column(thread)) weight = greater(weight, T(0)) + weights[corner];
+            if (pixels.of_tile[corner] == Sums::row(thread, i) * Sums::kWidth + Sums::column(thread))
+              weight = greater(weight, T(0)) + weights[corner];
           }
           if (weight >= 0) add_scaled(sums.values[i], weight, grad);
         }
@@ -172,7 +184,8 @@ struct SampleRegions {
   }
 
   template <class ForEachList>
-  DEVICE void gather(const Tile& tile, int thread, Shared& shared, Sums& sums, ForEachList&& for_each_list) const {
+  DEVICE void gather(const Tile& tile, int thread, Shared& shared, Sums& sums,
+                     ForEachList&& for_each_list) const {
     pages.begin(thread, shared.page);
     if (thread == 0) shared.most_samples = 1;
     for_each_list([&](const RegionIndex::List& list) {
@@ -200,23 +213,29 @@ struct SampleRegions {
   DEVICE int64_t most_samples(const RegionIndex::List& list, int thread, Shared& shared) const {
     if (cells.samples_each() > 0) return cells.samples_each();
     Counter most = 0;
-    for (int i = thread; i < list.count; i += kTileThreads) most = greater(most, Counter(cell(list[i]).samples()));
+    for (int i = thread; i < list.count; i += kTileThreads)
+      most = greater(most, Counter(cell(list[i]).samples()));
     if (most > 0) atomicMax(&shared.most_samples, most);
     __syncthreads();
     return int64_t(shared.most_samples);
   }
 
-  DEVICE void tabulate(const Tile& tile, int64_t number, int64_t sample, int thread, typename Pages::Shared& page) const {
+  DEVICE void tabulate(const Tile& tile, int64_t number, int64_t sample, int thread,
+                       typename Pages::Shared& page) const {
     const auto [n, pooled_pixel] = pixels.divide(number);
     pages.note(tile, n, int(pooled_pixel), sample, thread, page);
     const auto own = cells.cell(n, int(pooled_pixel));
     const bool exists = sample < own.samples();
     const BilinearTap<T> tap = bilinear_tap<T>(own.at(exists ? sample : 0), height, width);
     const auto pixel = [&](int y, int x) {
-      const unsigned row = y - int(tile.footprint.reach.rows.begin), column = x - int(tile.footprint.reach.columns.begin);
-      return exists && tap.inside && row < Sums::kHeight && column < Sums::kWidth ? uint16_t(row * Sums::kWidth + column) : PageTaps<T>::kOutside;
+      const unsigned row = y - int(tile.footprint.reach.rows.begin),
+                     column = x - int(tile.footprint.reach.columns.begin);
+      return exists && tap.inside && row < Sums::kHeight && column < Sums::kWidth
+                 ? uint16_t(row * Sums::kWidth + column)
+                 : PageTaps<T>::kOutside;
     };
-    page.pixels[thread] = {pixel(tap.top, tap.left), pixel(tap.top, tap.right), pixel(tap.bottom, tap.left), pixel(tap.bottom, tap.right)};
+    page.pixels[thread] = {pixel(tap.top, tap.left), pixel(tap.top, tap.right), pixel(tap.bottom, tap.left),
+                           pixel(tap.bottom, tap.right)};
     const T share = pages.argmax.present() ? T(1) : T(own.weight());
     T* weights = page.weights[thread];
     weights[0] = tap.top_left * share, weights[1] = tap.top_right * share;
@@ -226,9 +245,11 @@ struct SampleRegions {
 
 // `cells.samples_each()` is 0 if cells differ in that.
 template <class S, class Cells>
-void spread_samples(const Cells& cells, const Image& map, const Image& pooled, const Image& argmax, int parts) {
+void spread_samples(const Cells& cells, const Image& map, const Image& pooled, const Image& argmax,
+                    int parts) {
   const auto run = [&]<class Pages>(const Pages& pages) {
-    const SampleRegions<Cells, Pages> regions{cells, pages, Divisor(pooled.pixels()), int(map.height), int(map.width), parts};
+    const SampleRegions<Cells, Pages> regions{cells,           pages,          Divisor(pooled.pixels()),
+                                              int(map.height), int(map.width), parts};
     gather_regions<S>(regions, pooled.batch * pooled.pixels(), pooled, {&map, 1}, parts);
   };
   if (pooled.channels <= ShallowSums<S>::kChannels) return run(ShallowPages<S>{pooled, argmax});

@@ -25,11 +25,13 @@ struct DeepSums {
   template <class Visit>
   DEVICE void for_each(int thread, Visit&& visit) const {
 #pragma unroll
-    for (int i = 0; i < kHeight * kWidth; ++i) visit(i / kWidth, i % kWidth, thread, values[i / kWidth][i % kWidth]);
+    for (int i = 0; i < kHeight * kWidth; ++i)
+      visit(i / kWidth, i % kWidth, thread, values[i / kWidth][i % kWidth]);
   }
 
   DEVICE void write(const DeviceImage& image, const Tile& tile, int thread, Shared& shared) const {
-    const int height = int(tile.footprint.reach.rows.size()), width = int(tile.footprint.reach.columns.size());
+    const int height = int(tile.footprint.reach.rows.size()),
+              width = int(tile.footprint.reach.columns.size());
     S* corner = image.as<S>() + tile.target;
     if (image.channels_last) {
       if (thread >= tile.channels) return;
@@ -84,7 +86,9 @@ struct ShallowSums {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       if (row(thread, i) >= rows.size() || column(thread) >= columns.size()) return;
-      channels_of<kChannels>(image, tile.channels).write_either(image.as<S>() + tile.target + image.offset(0, 0, row(thread, i), column(thread)), values[i]);
+      channels_of<kChannels>(image, tile.channels)
+          .write_either(image.as<S>() + tile.target + image.offset(0, 0, row(thread, i), column(thread)),
+                        values[i]);
     }
   }
 };

@@ -8,7 +8,8 @@ namespace regionops::cuda {
 // The largest of a warp's values. Every lane must call it.
 DEVICE int warp_max(int value) {
 #pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) value = greater(value, __shfl_xor_sync(~0U, value, distance));
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    value = greater(value, __shfl_xor_sync(~0U, value, distance));
   return value;
 }
 

@@ -52,13 +52,15 @@ class CubicAxis {
   // The outputs that read any of `inputs`.
   HOST_DEVICE Range readers(Range inputs) const {
     const int64_t live = live_outputs();
-    const int64_t begin = partition_point({0, live}, [&](int64_t o) { return window(o).end <= inputs.begin; });
+    const int64_t begin =
+        partition_point({0, live}, [&](int64_t o) { return window(o).end <= inputs.begin; });
     return {begin, partition_point({begin, live}, [&](int64_t o) { return window(o).begin < inputs.end; })};
   }
 
   // No `count` consecutive outputs read a longer run of inputs.
   int64_t most_read_by(int64_t count) const {
-    return static_cast<int64_t>(lesser(double(inputs_), std::ceil(double(count - 1) * ratio_) + 1 + most_taps()));
+    return static_cast<int64_t>(
+        lesser(double(inputs_), std::ceil(double(count - 1) * ratio_) + 1 + most_taps()));
   }
 
   // No `count` consecutive inputs have more readers. Outputs past the end all read the last input.

@@ -4,6 +4,7 @@ set_source_files_properties(${CUDA_KERNELS} PROPERTIES LANGUAGE CXX)
 add_library(host_runtime OBJECT grid.cpp stream.cpp ${PROJECT_SOURCE_DIR}/csrc/core/library.cpp)
 target_include_directories(host_runtime BEFORE PRIVATE .)
 target_compile_definitions(host_runtime PRIVATE ${STABLE_ABI} REGIONOPS_CUDA REGIONOPS_DISPATCH_KEY="CPU")
+target_compile_options(host_runtime PRIVATE $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-fcf-protection=none>)
 target_link_libraries(host_runtime PRIVATE common)
 
 function(add_cuda_on_host name)

@@ -30,7 +30,8 @@ constexpr size_t kStackBytes = size_t{64} << 10;
 constexpr unsigned kSwitchWithoutOrdering = 1;
 
 struct Fiber {
-  ucontext_t context{};
+  ucontext_t start{};
+  std::array<void*, 5> paused{};  // Null until it has run.
   void* sanitizer = nullptr;
   std::vector<char> stack;
   const unsigned* awaited = nullptr;  // It sleeps while this generation is `seen`.
@@ -66,9 +67,15 @@ void acquire(void* address) {
   if (__tsan_acquire != nullptr) __tsan_acquire(address);
 }
 
-void switch_fibers(Fiber& from, Fiber& to) {
+[[gnu::noinline]] void resume(Fiber& fiber) {
+  if (fiber.paused[1] == nullptr) setcontext(&fiber.start);
+  __builtin_longjmp(fiber.paused.data(), 1);
+}
+
+// swapcontext would take most of the time, in system calls.
+[[gnu::noinline]] void switch_fibers(Fiber& from, Fiber& to) {
   if (__tsan_switch_to_fiber != nullptr) __tsan_switch_to_fiber(to.sanitizer, kSwitchWithoutOrdering);
-  swapcontext(&from.context, &to.context);
+  if (__builtin_setjmp(from.paused.data()) == 0) resume(to);
 }
 
 // Returns the votes of all the parties.
@@ -104,10 +111,9 @@ void wake(Fiber& fiber) {
   fiber.done = false;
   if (!fiber.stack.empty()) return;
   fiber.stack.resize(kStackBytes);
-  getcontext(&fiber.context);
-  fiber.context.uc_stack = {fiber.stack.data(), 0, kStackBytes};
-  makecontext(&fiber.context, fiber_main, 0);
-  fiber.context.uc_stack = {};  // Or AddressSanitizer would wipe what it knows of the stack at every switch.
+  getcontext(&fiber.start);
+  fiber.start.uc_stack = {fiber.stack.data(), 0, kStackBytes};
+  makecontext(&fiber.start, fiber_main, 0);
   if (__tsan_create_fiber != nullptr) fiber.sanitizer = __tsan_create_fiber(0);
 }
 

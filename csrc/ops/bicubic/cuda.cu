@@ -46,7 +46,8 @@ struct Band {
   int groups, steps;
 
   Band(const Direction& direction)
-      : groups(int(ceil_div(direction.targets(), Size))), steps(int(round_up(direction.most_sources(Size), Size > 1 ? kAhead : 1))) {}
+      : groups(int(ceil_div(direction.targets(), Size))),
+        steps(int(round_up(direction.most_sources(Size), Size > 1 ? kAhead : 1))) {}
 
   HOST_DEVICE int entries() const { return steps * groups * Size; }
   int64_t weight_bytes() const { return round_up(entries() * int64_t{sizeof(T)}, 16); }
@@ -84,13 +85,14 @@ struct Tiling {
   int64_t strip_count;
   Divisor tiles_across, strips_down, channel_sets;
 
-  Tiling(const Image& to, const Direction& x, int capacity) : lane_bits(cuda::lane_bits(to, to.channels, kWidth)) {
+  Tiling(const Image& to, const Direction& x, int capacity)
+      : lane_bits(cuda::lane_bits(to, to.channels, kWidth)) {
     const int64_t taps = x.most_sources(1);
     while (lane_bits > 0 && 2 * taps << lane_bits > capacity) --lane_bits;
     // Narrow tiles share more rows between their strips, and wide ones repeat fewer columns.
     const int64_t room = capacity >> lane_bits, wanted = clamped<int64_t>(6 * taps, room / 3, room);
-    const int64_t most_columns = partition_point({1, lesser(to.width, 2 * room)},
-                                                 [&](int64_t count) { return x.most_sources(count + 1) <= wanted; });
+    const int64_t most_columns = partition_point(
+        {1, lesser(to.width, 2 * room)}, [&](int64_t count) { return x.most_sources(count + 1) <= wanted; });
     tiles_across = Divisor(ceil_div(to.width, most_columns));
     columns = int(ceil_div(to.width, tiles_across.value()));
     strips_down = Divisor(ceil_div(to.height, kRows));
@@ -137,7 +139,8 @@ struct ResizeTiles {
       int run = ((item.strip * width + span.begin - left) << tiling.lane_bits) + item.lane;
       const T* weights = across.weights + x;
 #pragma unroll 4
-      for (int at = span.begin; at < span.end; ++at, run += 1 << tiling.lane_bits, weights = advanced(weights, across.groups)) {
+      for (int at = span.begin; at < span.end;
+           ++at, run += 1 << tiling.lane_bits, weights = advanced(weights, across.groups)) {
         const T weight = *weights;
         if (weight == 0) continue;
 #pragma unroll
@@ -194,7 +197,8 @@ struct ResizeTiles {
         weights = advanced(weights, down.groups * kRows);
       }
 #pragma unroll
-      for (int i = 0; i < kAhead * kRows; ++i) add_unless_zero(sums[i % kRows], of_row[i / kRows][i % kRows], values[i / kRows]);
+      for (int i = 0; i < kAhead * kRows; ++i)
+        add_unless_zero(sums[i % kRows], of_row[i / kRows][i % kRows], values[i / kRows]);
     }
   }
 };
@@ -222,7 +226,8 @@ void BicubicResize::run<Backend::cuda>() const {
     dispatch_packing<S>(can_pack(from, kWidth) && can_pack(to, kWidth), [&]<bool Packed>() {
       using Kernel = ResizeTiles<S, Packed>;
       const Tiling tiling(to.unbatched(), horizontal, Kernel::kCapacity);
-      for_each_block(tiling.blocks(), Kernel{from.unbatched(), to.unbatched(), bands.down, bands.across, tiling});
+      for_each_block(tiling.blocks(),
+                     Kernel{from.unbatched(), to.unbatched(), bands.down, bands.across, tiling});
     });
   });
 }

@@ -1,5 +1,5 @@
-// Steep or lopsided resizes: a banded gather along each axis, through an intermediate that is no larger than the
-// mean of the two images.
+// Steep or lopsided resizes: a banded gather along each axis, through an intermediate that is no larger than
+// the mean of the two images.
 #include "cuda/channels.h"
 #include "ops/bicubic/cuda.h"
 
@@ -79,7 +79,8 @@ struct Pass {
                                   : table.weights[(at - span.begin) * table.live + target];
       T values[kWidth];
 #pragma unroll
-      for (int r = 0; r < kWidth; ++r) values[r] = static_cast<T>(source[lesser(r, count - 1) * sources * step]);
+      for (int r = 0; r < kWidth; ++r)
+        values[r] = static_cast<T>(source[lesser(r, count - 1) * sources * step]);
       add_unless_zero(sums, weight, values);
     }
 #pragma unroll

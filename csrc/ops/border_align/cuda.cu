@@ -27,7 +27,8 @@ struct BorderCells {
   DEVICE int samples_each() const { return job.pool_size + 1; }
 
   DEVICE BorderCell<G> cell(int64_t n, int pixel) const {
-    const BoxCorners<G> box = BoxCorners<G>::at(job.boxes.as<const G>() + (n * job.pooled.height + pixel / kSides) * 4);
+    const BoxCorners<G> box =
+        BoxCorners<G>::at(job.boxes.as<const G>() + (n * job.pooled.height + pixel / kSides) * 4);
     return {Border<G>(box, pixel % kSides, job.pool_size), n, pixel % kSides, job.pool_size, box.finite()};
   }
 };

@@ -16,7 +16,12 @@ struct Job {
   bool compact;
 
   explicit Job(const MaxPooling& job)
-      : input(job.input.unbatched()), pooled(job.pooled.unbatched()), indices(job.indices), y(job.y), x(job.x), compact(job.compact()) {}
+      : input(job.input.unbatched()),
+        pooled(job.pooled.unbatched()),
+        indices(job.indices),
+        y(job.y),
+        x(job.x),
+        compact(job.compact()) {}
 };
 
 // An image with one pixel for each `rows` x `columns` of this one.
@@ -63,16 +68,23 @@ struct PoolWindows {
     // Rows count as taps of the first window.
     const Range rows{job.y.taps(top).begin, job.y.taps(top + windows - 1).end + windows - 1};
     const bool hollow = rows.empty() || columns.empty();
-    const int height = hollow ? 0 : int(rows.size()), width = int(columns.size()), first_row = int(rows.begin);
-    const uint32_t y = hollow ? 0 : job.y.position(top, rows.begin), x = hollow ? 0 : job.x.position(at.x, columns.begin);
+    const int height = hollow ? 0 : int(rows.size()), width = int(columns.size()),
+              first_row = int(rows.begin);
+    const uint32_t y = hollow ? 0 : job.y.position(top, rows.begin),
+                   x = hollow ? 0 : job.x.position(at.x, columns.begin);
     // Steps are only taken between real pixels, where they fit.
     const auto down = uint32_t(job.y.dilation), along = uint32_t(job.x.dilation);
-    const uint32_t index_down = job.compact ? job.x.kernel : down * job.input.width, index_along = job.compact ? 1 : along;
-    const uint32_t first_index = job.compact ? first_row * index_down + columns.begin : y * job.input.width + x;
-    const auto index_of = [&](int window, int row) { return int(first_index + (row - (job.compact ? window : 0)) * index_down); };
+    const uint32_t index_down = job.compact ? job.x.kernel : down * job.input.width,
+                   index_along = job.compact ? 1 : along;
+    const uint32_t first_index =
+        job.compact ? first_row * index_down + columns.begin : y * job.input.width + x;
+    const auto index_of = [&](int window, int row) {
+      return int(first_index + (row - (job.compact ? window : 0)) * index_down);
+    };
     Leaders<T, kWidth> best[Rows];
 #pragma unroll
-    for (int window = 0; window < Rows; ++window) best[window].start(hollow ? -1 : index_of(window, greater(0, window - first_row)));
+    for (int window = 0; window < Rows; ++window)
+      best[window].start(hollow ? -1 : index_of(window, greater(0, window - first_row)));
 
     const auto inputs = channels_of<kWidth, Packed>(job.input, job.input.channels - at.channel);
     const S* source = job.input.at<const S>(at.n, at.channel, y, x);
@@ -101,7 +113,8 @@ struct PoolWindows {
         for (int window = 0; window < Rows; ++window) {
           if (uint32_t(first_row) + row - window >= uint32_t(job.y.kernel)) continue;
 #pragma unroll
-          for (int r = 0; r < kWidth; ++r) best[window].offer(r, line.values[r], int(uint32_t(index_of(window, row)) + line.indices[r]));
+          for (int r = 0; r < kWidth; ++r)
+            best[window].offer(r, line.values[r], int(uint32_t(index_of(window, row)) + line.indices[r]));
         }
       }
     }
@@ -112,7 +125,9 @@ struct PoolWindows {
     for (int window = 0; window < Rows; ++window, offset += job.pooled.row_stride) {
       if (window >= windows) break;
       outputs.write(job.pooled.as<S>() + offset, best[window].values);
-      if constexpr (WithIndices) with_integers(job.indices, [&](auto* indices) { outputs.write(indices + offset, best[window].indices); });
+      if constexpr (WithIndices)
+        with_integers(job.indices,
+                      [&](auto* indices) { outputs.write(indices + offset, best[window].indices); });
     }
   }
 };
@@ -122,7 +137,8 @@ void pool(const MaxPooling& job) {
   const auto run = [&]<int Rows, int Step>() {
     for_each_pixel(coarsened(job.pooled, Rows, 1), PoolWindows<S, Packed, WithIndices, Rows, Step>{Job(job)});
   };
-  if (job.y.stride == 1 && job.y.dilation == 1 && job.x.dilation == 1 && job.y.kernel > 2) return run.template operator()<4, 3>();
+  if (job.y.stride == 1 && job.y.dilation == 1 && job.x.dilation == 1 && job.y.kernel > 2)
+    return run.template operator()<4, 3>();
   job.x.kernel % 2 == 0 ? run.template operator()<1, 2>() : run.template operator()<1, 3>();
 }
 
@@ -132,8 +148,8 @@ struct Steps {
   explicit Steps(const PoolAxis& axis) : stride(axis.stride), dilation(axis.dilation) {}
 };
 
-// Calls `visit(window, tap)`, in rising order of window, for those that hold any of `Side` pixels from `pixel`
-// on. The tap is that of `pixel`. Only a single pixel can have dilated windows.
+// Calls `visit(window, tap)`, in rising order of window, for those that hold any of `Side` pixels from
+// `pixel` on. The tap is that of `pixel`. Only a single pixel can have dilated windows.
 template <int Side, class Visit>
 DEVICE void for_each_window(const PoolAxis& axis, const Steps& steps, int pixel, Visit&& visit) {
   const int64_t padded = pixel + axis.padding;
@@ -180,8 +196,10 @@ struct GatherWindows {
         for (int dy = 0; dy < Side; ++dy) {
 #pragma unroll
           for (int dx = 0; dx < Side; ++dx) {
-            if (unsigned(i + dy) >= unsigned(job.y.kernel) || unsigned(j + dx) >= unsigned(job.x.kernel)) continue;
-            const unsigned mine = kCompact ? unsigned(i + dy) * unsigned(job.x.kernel) + j + dx : unsigned(top + dy) * width + left + dx;
+            if (unsigned(i + dy) >= unsigned(job.y.kernel) || unsigned(j + dx) >= unsigned(job.x.kernel))
+              continue;
+            const unsigned mine = kCompact ? unsigned(i + dy) * unsigned(job.x.kernel) + j + dx
+                                           : unsigned(top + dy) * width + left + dx;
 #pragma unroll
             for (int r = 0; r < kWidth; ++r) {
               if (named[r] == mine) sums[dy][dx][r] += grads[r];
@@ -192,7 +210,9 @@ struct GatherWindows {
     });
 #pragma unroll
     for (int dy = 0; dy < Side; ++dy) {
-      if (top + dy < job.input.height) write_row(job.input.at<S>(at.n, at.channel, top + dy, left), outputs.count, lesser(Side, width - left), sums[dy]);
+      if (top + dy < job.input.height)
+        write_row(job.input.at<S>(at.n, at.channel, top + dy, left), outputs.count,
+                  lesser(Side, width - left), sums[dy]);
     }
   }
 
@@ -261,7 +281,8 @@ void MaxPoolBackward::run<Backend::cuda>() const {
   const Steps down(y), along(x);
   dispatch_floating(input.dtype, [&]<class S>() {
     dispatch_integer(indices.dtype, [&]<class Index>() {
-      if (y.dilation > 1 || x.dilation > 1) return for_each_pixel(input.unbatched(), GatherWindows<S, Index, false, 1>{job, down, along});
+      if (y.dilation > 1 || x.dilation > 1)
+        return for_each_pixel(input.unbatched(), GatherWindows<S, Index, false, 1>{job, down, along});
       dispatch_packing<S>(all_pack<S>(*this), [&]<bool Packed>() {
         for_each_pixel(coarsened(input, 2, 2), GatherWindows<S, Index, Packed, 2>{job, down, along});
       });

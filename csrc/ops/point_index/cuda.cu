@@ -49,8 +49,10 @@ struct RepeatPoints {
   int64_t count;
   int64_t* result;
 
-  DEVICE void operator()(int64_t r, const BoxHits& hits, Tally /*before*/, int thread, Shared& /*shared*/) const {
-    for (int64_t i = thread; i < count; i += kThreads) result[r * count + i] = hits.count > 0 ? hits.point(i % hits.count) : -1;
+  DEVICE void operator()(int64_t r, const BoxHits& hits, Tally /*before*/, int thread,
+                         Shared& /*shared*/) const {
+    for (int64_t i = thread; i < count; i += kThreads)
+      result[r * count + i] = hits.count > 0 ? hits.point(i % hits.count) : -1;
   }
 };
 
@@ -61,8 +63,7 @@ struct MarkPoints {
   int32_t* result;
 
   DEVICE void operator()(int64_t i) const {
-    const int64_t r = i / kThreads, boxes_each = index.scene.box_samples.run,
-                  box = r % boxes_each;
+    const int64_t r = i / kThreads, boxes_each = index.scene.box_samples.run, box = r % boxes_each;
     index.search(r, {1, 1, 1}, int(i % kThreads), [&](int64_t point, Voxel /*voxel*/) {
       if (all) {
         result[point * boxes_each + box] = 1;
@@ -81,7 +82,8 @@ void Voxelize::run<Backend::cuda>() const {
   if (scene.box_count == 0) return fill_bytes(allocate(0, 0).offsets, 0, sizeof(int64_t));
   dispatch_real(scene.points.dtype, [&]<class G>() {
     const Hits<G> hits(scene, grid, capacity);
-    hits.for_each_box(WriteVoxels{Divisor(grid.y), Divisor(grid.z), capacity, allocate(int64_t(hits.total().voxels), int64_t(hits.total().kept))});
+    hits.for_each_box(WriteVoxels{Divisor(grid.y), Divisor(grid.z), capacity,
+                                  allocate(int64_t(hits.total().voxels), int64_t(hits.total().kept))});
   });
 }
 
@@ -97,7 +99,9 @@ void PointsInBoxes::run<Backend::cuda>() const {
 
 template <>
 void SampleBoxPoints::run<Backend::cuda>() const {
-  dispatch_real(scene.points.dtype, [&]<class G>() { Hits<G>(scene, {1, 1, 1}, count).for_each_box(RepeatPoints{count, result}); });
+  dispatch_real(scene.points.dtype, [&]<class G>() {
+    Hits<G>(scene, {1, 1, 1}, count).for_each_box(RepeatPoints{count, result});
+  });
 }
 
 }  // namespace regionops

@@ -1,5 +1,6 @@
-// The points of each box, in order of voxel and then of point. A block searches each box twice: to count, so that
-// the host waits only once for all sizes, and to list. What the atomics leave in any order is then sorted.
+// The points of each box, in order of voxel and then of point. A block searches each box twice: to count, so
+// that the host waits only once for all sizes, and to list. What the atomics leave in any order is then
+// sorted.
 #pragma once
 
 #include "cuda/pairs.h"
@@ -10,7 +11,9 @@ namespace regionops::cuda {
 struct Tally {
   Counter hits, kept, voxels;
 
-  DEVICE void operator+=(const Tally& other) { hits += other.hits, kept += other.kept, voxels += other.voxels; }
+  DEVICE void operator+=(const Tally& other) {
+    hits += other.hits, kept += other.kept, voxels += other.voxels;
+  }
 };
 
 // A box is tallied in shared memory, one occupied stretch of its voxels at a time.
@@ -76,7 +79,8 @@ struct SumTallies {
   DEVICE void operator()(int64_t /*block*/, int thread, Shared& shared) const {
     const Range own = block_of(count, ceil_div(count, kThreads), thread);
     Summary mine{}, before{};
-    for (int64_t r = own.begin; r < own.end; ++r) mine.total += tallies[r], mine.most_hits = greater(mine.most_hits, tallies[r].hits);
+    for (int64_t r = own.begin; r < own.end; ++r)
+      mine.total += tallies[r], mine.most_hits = greater(mine.most_hits, tallies[r].hits);
     shared.of_thread[thread] = mine;
     __syncthreads();
 #pragma unroll 4
@@ -100,7 +104,9 @@ struct BoxHits {
   int point_bits;
   bool is_last_box;
 
-  DEVICE int64_t voxel(int64_t i) const { return int64_t(points != nullptr ? keys[i] - first_voxel : keys[i] >> point_bits); }
+  DEVICE int64_t voxel(int64_t i) const {
+    return int64_t(points != nullptr ? keys[i] - first_voxel : keys[i] >> point_bits);
+  }
   DEVICE int64_t point(int64_t i) const {
     return int64_t(points != nullptr ? points[i] : keys[i] & ((uint64_t{1} << point_bits) - 1));
   }
@@ -133,8 +139,8 @@ struct ListHits {
 
 inline constexpr int kMostSharedHits = 4096;
 
-// Calls `use(box, BoxHits, Tally of earlier boxes, thread, shared)`. Unless the hits come `sorted`, the block lists
-// and sorts them in shared memory.
+// Calls `use(box, BoxHits, Tally of earlier boxes, thread, shared)`. Unless the hits come `sorted`, the block
+// lists and sorts them in shared memory.
 template <class G, class Use>
 struct UseHits {
   static constexpr int kThreads = cuda::kThreads;
@@ -154,7 +160,8 @@ struct UseHits {
 
   DEVICE void operator()(int64_t r, int thread, Shared& shared) const {
     const Counter first = before[r].hits;
-    BoxHits hits{shared.keys, nullptr, int64_t(before[r + 1].hits - first), r * grid.size(), point_bits, r + 1 == index.scene.box_count};
+    BoxHits hits{shared.keys,     nullptr,    int64_t(before[r + 1].hits - first),
+                 r * grid.size(), point_bits, r + 1 == index.scene.box_count};
     if (sorted.keys != nullptr) {
       hits.keys = sorted.keys + first, hits.points = sorted.values + first;
     } else if (hits.count > 0) {
@@ -191,7 +198,8 @@ struct UseHits {
 template <class G>
 class Hits {
  public:
-  Hits(const Scene& scene, VoxelGrid grid, int64_t capacity) : index_(scene), grid_(grid), tallies_(scene.box_count + 2) {
+  Hits(const Scene& scene, VoxelGrid grid, int64_t capacity)
+      : index_(scene), grid_(grid), tallies_(scene.box_count + 2) {
     for_each_block(scene.box_count, CountHits<G>{*index_, grid, capacity, tallies_.get()});
     for_each_block(1, SumTallies{tallies_.get(), scene.box_count});
     read_back(&summary_, tallies_.get() + scene.box_count, sizeof summary_);
@@ -211,7 +219,8 @@ class Hits {
       sort_pairs({by_point.get().values, by_point.get().keys}, hits->get(), count,
                  int(std::bit_width(uint64_t(scene.box_count * grid_.size()))));
     }
-    for_each_block(scene.box_count, UseHits<G, Use>{*index_, grid_, tallies_.get(), hits ? hits->get() : Pairs{}, point_bits, use});
+    for_each_block(scene.box_count, UseHits<G, Use>{*index_, grid_, tallies_.get(),
+                                                    hits ? hits->get() : Pairs{}, point_bits, use});
   }
 
  private:

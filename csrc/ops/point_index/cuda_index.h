@@ -1,5 +1,5 @@
-// The points of a scene, sorted into the slots of a PointGrid, so that a box tests only those near it. Within a
-// slot they are in any order.
+// The points of a scene, sorted into the slots of a PointGrid, so that a box tests only those near it. Within
+// a slot they are in any order.
 #pragma once
 
 #include <optional>
@@ -24,7 +24,9 @@ struct PointIndex {
   }
   DEVICE PointGrid grid() const { return {side_bits, int64_t(sizes[0]), int64_t(sizes[1])}; }
   DEVICE const G* point(int64_t i) const { return scene.points.as<const G>() + 3 * i; }
-  DEVICE int slot_of(int64_t i) const { return grid().slot_of(point(i)[0], point(i)[1], scene.point_samples[i]); }
+  DEVICE int slot_of(int64_t i) const {
+    return grid().slot_of(point(i)[0], point(i)[1], scene.point_samples[i]);
+  }
 
   // Calls `hit(point, voxel)` for the share of the points in box `r` that falls to one of kThreads threads.
   template <class Hit>
@@ -53,9 +55,12 @@ struct PointIndex {
     };
     if (by_slot == nullptr) {
       const Samples samples = scene.point_samples;
-      return test(samples.listed != nullptr ? Range{0, scene.point_count} : block_of(scene.point_count, samples.run, sample));
+      return test(samples.listed != nullptr ? Range{0, scene.point_count}
+                                            : block_of(scene.point_count, samples.run, sample));
     }
-    grid().for_each_run(own.bounds(), sample, [&](Range slots) { test({int64_t(starts[slots.begin]), int64_t(starts[slots.end])}); });
+    grid().for_each_run(own.bounds(), sample, [&](Range slots) {
+      test({int64_t(starts[slots.begin]), int64_t(starts[slots.end])});
+    });
   }
 };
 
@@ -84,8 +89,10 @@ struct FillSlots {
 template <class G>
 class HeldPointIndex {
  public:
-  explicit HeldPointIndex(const Scene& scene) : index_{scene, PointGrid::side_bits_for(scene.point_count), nullptr, nullptr, nullptr} {
-    require(scene.point_count <= UINT32_MAX, "on CUDA there must be fewer than 2^32 points, but got ", scene.point_count);
+  explicit HeldPointIndex(const Scene& scene)
+      : index_{scene, PointGrid::side_bits_for(scene.point_count), nullptr, nullptr, nullptr} {
+    require(scene.point_count <= UINT32_MAX, "on CUDA there must be fewer than 2^32 points, but got ",
+            scene.point_count);
     const int64_t each = scene.point_samples.listed != nullptr ? scene.point_count : scene.point_samples.run;
     if (each <= 1 << 15 && each * scene.box_count <= 1 << 24) return;
     const int64_t slots = int64_t{1} << (2 * index_.side_bits), counters = 2 + slots + 1;

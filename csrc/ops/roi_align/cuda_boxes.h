@@ -27,7 +27,11 @@ struct Boxes {
   RoiSampling sampling;
 
   explicit Boxes(const RoiPooling& job)
-      : level_count(std::ssize(job.maps)), batch(job.maps[0].batch), rois(job.rois), levels(job.levels), sampling(job.sampling) {
+      : level_count(std::ssize(job.maps)),
+        batch(job.maps[0].batch),
+        rois(job.rois),
+        levels(job.levels),
+        sampling(job.sampling) {
     for (int64_t level = 0; level < level_count; ++level)
       maps[level] = {job.scales[level], int(job.maps[level].height), int(job.maps[level].width)};
   }

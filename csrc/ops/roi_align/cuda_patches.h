@@ -38,8 +38,8 @@ class Patches {
 
 // Line `line` of a patch is bin row `line`, or from kSide on a bin column. Calls `emit(pixel, weight)`.
 template <class G, class Emit>
-DEVICE void for_each_line_tap(const Roi<G>& roi, const Patches::Patch& patch, const Boxes<kMaxLevels>::Map& map, int line,
-                              Emit&& emit) {
+DEVICE void for_each_line_tap(const Roi<G>& roi, const Patches::Patch& patch,
+                              const Boxes<kMaxLevels>::Map& map, int line, Emit&& emit) {
   const bool down = line < kSide;
   const Range bins = down ? patch.rows : patch.columns;
   const int64_t bin = bins.begin + line % kSide;

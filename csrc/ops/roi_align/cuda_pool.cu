@@ -21,7 +21,10 @@ struct Job {
 
   // A thread takes `width` channels.
   Job(const RoiPooling& job, int width)
-      : boxes(job), pooled(job.pooled), patches(job.pooled), patch_count(patches.count()),
+      : boxes(job),
+        pooled(job.pooled),
+        patches(job.pooled),
+        patch_count(patches.count()),
         block_channels(job.maps[0].channels_last ? 128 : 64) {
     std::copy(job.maps.begin(), job.maps.end(), maps);
     while (block_channels > 16 && blocks() < 3 * kBusyBlocks) block_channels /= 2;
@@ -40,8 +43,8 @@ struct PoolPatches {
   static_assert(kCapacity >= kSide * kMostTaps);
 
   // What the first warp works out for the others. The sums of a row of bins have `width` slots, one for each
-  // column from `left` on. Where the columns that are read have wide gaps, `left` is -1 and each bin has a slot
-  // for each of `longest` taps.
+  // column from `left` on. Where the columns that are read have wide gaps, `left` is -1 and each bin has a
+  // slot for each of `longest` taps.
   struct Plan {
     int64_t source, target;
     int level, channels, rows, columns, left, width, longest, lane_bits, lines, lines_at_once;
@@ -76,7 +79,8 @@ struct PoolPatches {
           const auto [line, along] = by_length.divide(i >> bits);
           const auto [set, row] = plan.by_rows.divide(first + line);
           const int lane = i & ((1 << bits) - 1), channel = ((set << bits) + lane) * kWidth;
-          if (channel < plan.channels) visit((line * plan.width << bits) + lane, uint32_t(channel), row, along);
+          if (channel < plan.channels)
+            visit((line * plan.width << bits) + lane, uint32_t(channel), row, along);
         }
       };
       if (first > 0) __syncthreads();
@@ -108,7 +112,8 @@ struct PoolPatches {
   }
 
  private:
-  // By one whole warp. Channels are outermost among the blocks, so that overlapping boxes find them in the cache.
+  // By one whole warp. Channels are outermost among the blocks, so that overlapping boxes find them in the
+  // cache.
   DEVICE void tabulate(int64_t block, int line, Shared& shared) const {
     const auto [channel_block, number] = job.patch_count.divide(block);
     const Patches::Patch patch = job.patches[number];
@@ -121,28 +126,44 @@ struct PoolPatches {
     });
     shared.counts[line] = count;
     const bool fits = __ballot_sync(~0U, count > kMostTaps) == 0, reads = line >= kSide && count > 0 && fits;
-    const int longest = warp_max(reads ? count : 0), right = warp_max(reads ? shared.pixels[line][count - 1] + 1 : 0);
+    const int longest = warp_max(reads ? count : 0),
+              right = warp_max(reads ? shared.pixels[line][count - 1] + 1 : 0);
     const int span = warp_max(reads ? right - shared.pixels[line][0] : 0);
     if (line > 0) return;
-    const int rows = int(patch.rows.size()), columns = int(patch.columns.size()), width = lesser(span, longest * columns);
+    const int rows = int(patch.rows.size()), columns = int(patch.columns.size()),
+              width = lesser(span, longest * columns);
     int bits = job.maps[level].channels_last ? job.lane_bits : 0;
     while (width << bits > kCapacity) --bits;
     shared.plan = {job.maps[level].offset(image, channels.begin, 0, 0),
                    job.pooled.offset(patch.k, channels.begin, patch.rows.begin, patch.columns.begin),
-                   int(level), int(channels.size()), rows, columns, width == span ? right - span : -1, width, longest, bits,
-                   (((int(channels.size()) - 1) / kWidth >> bits) + 1) * rows, kCapacity / (greater(width, 1) << bits),
-                   SmallDivisor(rows), SmallDivisor(columns), SmallDivisor(width), SmallDivisor(longest), roi.finite, fits};
+                   int(level),
+                   int(channels.size()),
+                   rows,
+                   columns,
+                   width == span ? right - span : -1,
+                   width,
+                   longest,
+                   bits,
+                   (((int(channels.size()) - 1) / kWidth >> bits) + 1) * rows,
+                   kCapacity / (greater(width, 1) << bits),
+                   SmallDivisor(rows),
+                   SmallDivisor(columns),
+                   SmallDivisor(width),
+                   SmallDivisor(longest),
+                   roi.finite,
+                   fits};
   }
 
-  DEVICE static void sum_down(const S* column, uint32_t row_stride, Channels<kWidth, Packed> channels, int row,
-                              const Shared& shared, T (&sums)[kWidth]) {
+  DEVICE static void sum_down(const S* column, uint32_t row_stride, Channels<kWidth, Packed> channels,
+                              int row, const Shared& shared, T (&sums)[kWidth]) {
     const int count = shared.counts[row];
     DEVICE_KEEP_LOOP
     for (int first = 0; first < count; first += kAhead) {
       S values[kAhead][kWidth];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i)
-        channels.load(values[i], column + uint64_t{row_stride} * uint32_t(shared.pixels[row][lesser(first + i, count - 1)]));
+        channels.load(values[i], column + uint64_t{row_stride} *
+                                              uint32_t(shared.pixels[row][lesser(first + i, count - 1)]));
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
         if (i == 0 || first + i < count) add_scaled(sums, shared.weights[row][first + i], values[i]);
@@ -155,7 +176,8 @@ struct PoolPatches {
     const Patches::Patch patch = job.patches[job.patch_count.divide(block).remainder];
     const Roi<G> roi = job.boxes.upright_box<G>(patch.k).roi;
     const DeviceImage& map = job.maps[plan.level];
-    const int runs = (plan.channels + kWidth - 1) / kWidth, top = int(patch.rows.begin), left = int(patch.columns.begin);
+    const int runs = (plan.channels + kWidth - 1) / kWidth, top = int(patch.rows.begin),
+              left = int(patch.columns.begin);
     for (int i = thread / kWarp; i < plan.rows * plan.columns * runs; i += kThreads / kWarp) {
       const auto [row, column] = plan.by_columns.divide(i / runs);
       const int channel = i % runs * kWidth, p = top + row, q = left + column;
@@ -166,7 +188,8 @@ struct PoolPatches {
         for_each_bin_tap(roi.y, p, map.height, [&](int y, G down) {
           const auto add = [&](int x, G along) {
             T values[kWidth];
-            channels_of<kWidth, Packed>(map, plan.channels - channel).load(values, source + map.offset(0, 0, y, x));
+            channels_of<kWidth, Packed>(map, plan.channels - channel)
+                .load(values, source + map.offset(0, 0, y, x));
             add_unless_zero(sums, T(down * along), values);
           };
           DEVICE_KEEP_LOOP
@@ -184,7 +207,8 @@ struct PoolPatches {
 
   DEVICE void write(const Plan& plan, uint32_t channel, int row, int column, const T (&sums)[kWidth]) const {
     const DeviceImage& pooled = job.pooled;
-    channels_of<kWidth>(pooled, plan.channels - int(channel)).write_either(pooled.as<S>() + plan.target + pooled.offset(0, channel, row, column), sums);
+    channels_of<kWidth>(pooled, plan.channels - int(channel))
+        .write_either(pooled.as<S>() + plan.target + pooled.offset(0, channel, row, column), sums);
   }
 };
 

@@ -1,5 +1,5 @@
-// The mean over upright boxes, going backward. Each warp tabulates one patch against the tile, a line of bins in
-// each lane, and then all the threads add those patches to their sums.
+// The mean over upright boxes, going backward. Each warp tabulates one patch against the tile, a line of bins
+// in each lane, and then all the threads add those patches to their sums.
 #include "cuda/channels_last.h"
 #include "cuda/gather_regions.h"
 #include "ops/roi_align/cuda_patches.h"
@@ -18,7 +18,8 @@ struct PatchRegions {
   struct Slot {
     alignas(16) T weights[2 * kSide][kWidth];  // Of a line of bins on each line of pixels.
     int64_t offset;                            // Of the first gradient.
-    unsigned readers[2 * kSide];  // The lines of bins that read each line of pixels, or if deep, in [0], the tile.
+    unsigned
+        readers[2 * kSide];  // The lines of bins that read each line of pixels, or if deep, in [0], the tile.
   };
 
   struct Shared {
@@ -32,11 +33,13 @@ struct PatchRegions {
   DEVICE Footprint footprint(int64_t number) const {
     const Patches::Patch patch = patches[number];
     const auto [level, image, roi] = boxes.upright_box<G>(patch.k);
-    return {level * boxes.batch + image, roi.reach(patch.rows, patch.columns, boxes.maps[level].height, boxes.maps[level].width)};
+    return {level * boxes.batch + image,
+            roi.reach(patch.rows, patch.columns, boxes.maps[level].height, boxes.maps[level].width)};
   }
 
   template <class ForEachList>
-  DEVICE void gather(const Tile& tile, int thread, Shared& shared, Sums& sums, ForEachList&& for_each_list) const {
+  DEVICE void gather(const Tile& tile, int thread, Shared& shared, Sums& sums,
+                     ForEachList&& for_each_list) const {
     for_each_list([&](const RegionIndex::List& list) {
       for (int first = 0; first < list.count; first += kSlots) {
         const int count = lesser(kSlots, list.count - first), warp = thread / kWarp;
@@ -56,11 +59,12 @@ struct PatchRegions {
     const int first = int(pixels.begin), count = int(pixels.size());
     unsigned read = 0;
     fill(slot.weights[line], T(0));
-    for_each_line_tap(boxes.upright_box<G>(patch.k).roi, patch, boxes.maps[tile.level], line, [&](int pixel, G weight) {
-      if (unsigned(pixel - first) >= unsigned(count)) return;
-      slot.weights[line][pixel - first] = T(weight);
-      read |= 1U << (pixel - first);
-    });
+    for_each_line_tap(boxes.upright_box<G>(patch.k).roi, patch, boxes.maps[tile.level], line,
+                      [&](int pixel, G weight) {
+                        if (unsigned(pixel - first) >= unsigned(count)) return;
+                        slot.weights[line][pixel - first] = T(weight);
+                        read |= 1U << (pixel - first);
+                      });
     const int64_t offset = grads.offset(patch.k, tile.channel, patch.rows.begin, patch.columns.begin);
     if (line == 0) slot.offset = offset;
     if constexpr (Sums::kDeep) {
@@ -81,7 +85,8 @@ struct PatchRegions {
     const unsigned columns = readers >> kSide;
     const int q = __ffs(int(columns)) - 1 + lane / kLines, channel = lane % kLines * kLine;
     if (columns == 0 || (columns >> q & 1) == 0 || channel >= channels) return;
-    for (unsigned rows = readers & 0xFFFF; rows != 0; rows &= rows - 1) prefetch(first + grads.offset(0, 0, __ffs(int(rows)) - 1, q) + channel);
+    for (unsigned rows = readers & 0xFFFF; rows != 0; rows &= rows - 1)
+      prefetch(first + grads.offset(0, 0, __ffs(int(rows)) - 1, q) + channel);
   }
 
   DEVICE void add(const Slot& slot, int channels, int thread, ShallowSums<S>& sums) const {
@@ -92,7 +97,9 @@ struct PatchRegions {
       for (unsigned ps = slot.readers[y]; ps != 0; ps &= ps - 1) {
         for (unsigned qs = slot.readers[kSide + x]; qs != 0; qs &= qs - 1) {
           const int p = __ffs(int(ps)) - 1, q = __ffs(int(qs)) - 1;
-          channels_of<Sums::kChannels>(grads, channels).add(sums.values[i], slot.weights[p][y] * slot.weights[kSide + q][x], grads.at<const S>(0, 0, p, q) + slot.offset);
+          channels_of<Sums::kChannels>(grads, channels)
+              .add(sums.values[i], slot.weights[p][y] * slot.weights[kSide + q][x],
+                   grads.at<const S>(0, 0, p, q) + slot.offset);
         }
       }
     }
@@ -102,7 +109,8 @@ struct PatchRegions {
     constexpr int kRows = 2, kColumns = 4;  // Bins whose gradients are loaded together.
     const unsigned rows = slot.readers[0] & 0xFFFF, columns = slot.readers[0] >> kSide;
     if (rows == 0 || columns == 0 || thread >= channels) return;
-    const int bottom = kWarp - __clz(int(rows)), left = __ffs(int(columns)) - 1, right = kWarp - __clz(int(columns));
+    const int bottom = kWarp - __clz(int(rows)), left = __ffs(int(columns)) - 1,
+              right = kWarp - __clz(int(columns));
     const S* first = grads.as<const S>() + slot.offset + thread;
     DEVICE_KEEP_LOOP
     for (int p = __ffs(int(rows)) - 1; p < bottom; p += kRows) {
@@ -131,7 +139,8 @@ struct PatchRegions {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         if (p + i >= bottom) break;
-        Channels<Sums::kHeight, true>{}.read(slot.weights[p + i], [&](int y, T weight) { add_unless_zero(sums.values[y], weight, along[i]); });
+        Channels<Sums::kHeight, true>{}.read(
+            slot.weights[p + i], [&](int y, T weight) { add_unless_zero(sums.values[y], weight, along[i]); });
       }
     }
   }
@@ -145,7 +154,8 @@ void spread_separably(const RoiPooling& job) {
       const PatchRegions<S, G, Sums> regions{Boxes<kMaxLevels>(job), Patches(job.pooled), grads};
       gather_regions<S>(regions, regions.patches.count(), job.pooled, job.maps, 1);
     };
-    if (job.pooled.channels <= 2 * ShallowSums<S>::kChannels) return run.template operator()<ShallowSums<S>>(job.pooled);
+    if (job.pooled.channels <= 2 * ShallowSums<S>::kChannels)
+      return run.template operator()<ShallowSums<S>>(job.pooled);
     run.template operator()<DeepSums<S>>(*ChannelsLast(job.pooled));
   });
 }

@@ -69,10 +69,18 @@ class HitList {
 
 constexpr int64_t kHitsAhead = 24;
 
-// `row` may be -1.
+// Up to the first KiB of `count` numbers.
 template <class S>
-INLINE void prefetch_row(const S* table, int64_t row, int64_t channels, int64_t channel = 0) {
-  __builtin_prefetch(table + greater<int64_t>(row, 0) * channels + channel);
+INLINE void prefetch(const S* first, int64_t count) {
+  constexpr int64_t kLine = 64 / sizeof(S);
+  for (int64_t i = 0; i < lesser(count, 16 * kLine); i += kLine) __builtin_prefetch(first + i);
+}
+
+// Where a later hit will read.
+template <class S>
+INLINE const S* later_features(const VoxelPooling& job, int64_t hit) {
+  return job.features.as<const S>() +
+         greater<int64_t>(job.points[lesser(hit + kHitsAhead, job.hits - 1)], 0) * job.channels;
 }
 
 template <class T>
@@ -86,8 +94,7 @@ INLINE void pool_hits(const VoxelPooling job, std::span<const HitList::Entry> en
   const int64_t channels = job.channels;
   Values<Group> running;
   for (const HitList::Entry& entry : entries) {
-    prefetch_row(job.features.as<const S>(), job.points[lesser(entry.hit + kHitsAhead, job.hits - 1)],
-                 channels, group.first);
+    prefetch(later_features<S>(job, entry.hit) + group.first, Group::kCount * kLanes<T>);
     const S* features = job.features.as<const S>() + job.points[entry.hit] * channels;
     S* pooled = job.pooled.as<S>() + entry.row * channels;
     const auto restart = all_lanes_if<T>(entry.first);
@@ -106,7 +113,7 @@ INLINE void pool_hits(const VoxelPooling job, std::span<const HitList::Entry> en
         group.put(pooled, u, running[u]);
       } else {
         running[u] = choose(restart, value, running[u] + value);
-        group.put(pooled, u, job.offsets != nullptr ? running[u] / Vec<T>(T(entry.count)) : value);
+        group.put(pooled, u, running[u] / Vec<T>(T(entry.count)));
       }
     });
   }
@@ -145,6 +152,18 @@ void pool(const VoxelPooling job, Range rows) {
     partition<T, 4>(job.channels,
                     [&](auto group) INLINE_LAMBDA { pool_hits<How, S, T>(job, entries, group); });
     next = voxels.end;
+  }
+}
+
+// The mean of one point, or of none.
+template <class S>
+void copy_rows(const VoxelPooling job, Range rows) {
+  const int64_t bytes = job.channels * int64_t{sizeof(S)};
+  for (int64_t m = rows.begin; m < rows.end; ++m) {
+    prefetch(later_features<S>(job, m), job.channels);
+    char* row = job.pooled.as<char>() + m * bytes;
+    job.points[m] < 0 ? std::memset(row, 0, bytes)
+                      : std::memcpy(row, job.features.as<const char>() + job.points[m] * bytes, bytes);
   }
 }
 
@@ -211,8 +230,8 @@ void gather_gradients(const VoxelPooling job, Range owned) {
     }
     for (int64_t i = 0; i < count; ++i) {
       const HitList::Entry &entry = *own[i], &later = *own[lesser(i + kHitsAhead, count - 1)];
-      prefetch_row(job.pooled.as<const S>(), later.row, channels);
-      __builtin_prefetch(sums.of(job.points[later.hit]));
+      prefetch(job.pooled.as<const S>() + later.row * channels, channels);
+      prefetch(sums.of(job.points[later.hit]), channels);
       const S* grads = job.pooled.as<const S>() + entry.row * channels;
       T* sum = sums.of(job.points[entry.hit]);
       partition<T>(channels, [&](auto group) INLINE_LAMBDA {
@@ -237,6 +256,7 @@ void VoxelPoolForward::run<kBackend>() const {
   check_lists(*this);
   dispatch_floating(features.dtype, [&]<class S>() {
     parallel_blocks(rows, rows * channels + hits * (channels + 16), [&](Range block) {
+      if (reduction == Reduction::mean && offsets == nullptr && !dense) return copy_rows<S>(*this, block);
       if (reduction == Reduction::mean) return pool<Reduction::mean, S>(*this, block);
       reduction == Reduction::max ? pool<Reduction::max, S>(*this, block)
                                   : pool<Reduction::select, S>(*this, block);

@@ -21,9 +21,11 @@ DEVICE Channels<kWidth, Packed> channels_from(const VoxelPooling& job, int64_t c
 template <class Body>
 void dispatch(const VoxelPooling& job, Body&& body) {
   const auto address = [](const void* data) { return reinterpret_cast<uintptr_t>(data); };
-  const bool aligned = (address(job.features.data) | address(job.pooled.data) | address(job.winners)) % 16 == 0;
+  const bool aligned =
+      (address(job.features.data) | address(job.pooled.data) | address(job.winners)) % 16 == 0;
   dispatch_floating(job.features.dtype, [&]<class S>() {
-    dispatch_packing<S>(aligned && job.channels % kWidth == 0, [&]<bool Packed>() { body.template operator()<S, Packed>(); });
+    dispatch_packing<S>(aligned && job.channels % kWidth == 0,
+                        [&]<bool Packed>() { body.template operator()<S, Packed>(); });
   });
 }
 
@@ -126,7 +128,8 @@ struct GatherHits {
         sharers[at] = source.sharers;
         channels.load(grads[at], job.pooled.as<const S>() + source.row * job.channels + channel);
         fill(won[at], uint8_t{1});
-        if (job.reduction == Reduction::select) channels.load(won[at], job.winners + hit * job.channels + channel);
+        if (job.reduction == Reduction::select)
+          channels.load(won[at], job.winners + hit * job.channels + channel);
       }
 #pragma unroll
       for (int at = 0; at < kAhead; ++at) {
