@@ -277,7 +277,7 @@ class StripAdder {
 template <class T>
 bool add_in_strips(const MaxPooling& job, const Decoder& decoder, bool whole_planes) {
   const PoolAxis& y = job.y;
-  const bool shallow = job.input.depth() == 1 && (job.x.stride == 1 || job.input.pixels() < kChunkNumbers);
+  const bool shallow = job.input.depth() == 1 && (job.x.kernel > 2 * job.x.stride || job.input.pixels() < 2 * kChunkNumbers);
   const int64_t together = shallow ? kPlanesAtOnce : 1, groups = ceil_div(job.input.planes(), together);
   const int64_t work = job.input.numel() + 4 * job.pooled.numel();
   int64_t strip = y.inputs, piece = y.outputs;
