@@ -25,7 +25,7 @@ SANITIZED = $(UNDER_ASAN) REGIONOPS_CPU=$(if $(filter x86_64,$(shell uname -m)),
 	REGIONOPS_TEST_LIBRARY=$(BUILD)/libsanitized.so
 
 .PHONY: demo test test-cpu test-integration test-portable test-cuda-on-host sanitize sanitize-quick test-large \
-	test-pretrained test-wheel gpu-check fuzz lint format ci performance
+	test-pretrained test-wheel gpu-check fuzz lint format ci performance performance-cuda
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -109,4 +109,8 @@ format: .venv/ready-lint
 ci: lint test sanitize-quick
 
 performance: build/installed .venv/ready-bench
-	$(BIN)/python tools/performance_page.py
+	$(BIN)/python tools/performance_page.py cpu
+
+# Like gpu-check, it uses the Python that it is given. That also needs matplotlib.
+performance-cuda:
+	$(PYTHON) tools/performance_page.py cuda

@@ -16,9 +16,9 @@ environment() {
 "$uv" build --quiet --python "$root/.venv/bin/python" --out-dir dist "$root"
 cp -r "$root/tests" "$root/pyproject.toml" .
 for torch in 'torch==2.10.*' torch; do
-  environment "$torch" dist/*.whl numpy pytest hypothesis
+  environment "$torch" dist/*.whl numpy pytest hypothesis torchvision
   env/bin/regionops info
-  env/bin/python -m pytest tests/operators
+  env/bin/python -m pytest tests/operators tests/integration/test_faults_of_the_originals.py
 done
 
 CMAKE_ARGS=-DREGIONOPS_CUDA=OFF environment numpy "regionops @ git+file://$root"

@@ -1,7 +1,11 @@
-"""Runs the benchmarks and writes docs/performance.md and its chart. Leave the machine otherwise idle."""
+"""Runs the benchmarks for one device, `cpu` or `cuda`, and rewrites its part of docs/performance.md.
+
+Leave the machine otherwise idle.
+"""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +14,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 
 from regionops.bench import report, sweep
-from regionops.bench.cases import CASES
+from regionops.bench.cases import CASES, LARGE_CASES
 from regionops.bench.measure import Result
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -18,12 +22,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAGE = """\
 # Performance
 
-`make performance` writes this page. Every figure is from the CPU: **the CUDA kernels have not been timed**.
-
-Measured on {cpu} ({instruction set}), {threads} threads of a shared virtual machine, with torch {torch}. Absolute
-times drift there by up to 2x, and the floor most of all.
-
-![Speed-up over the fastest peer](performance.png)
+`make performance` writes the figures for the [CPU](#cpu), and `make performance-cuda` those for [CUDA](#cuda).
 
 ## Method
 
@@ -34,33 +33,72 @@ times drift there by up to 2x, and the floor most of all.
 - The peers are torchvision, ATen, `torch.compile`, oneDNN, ONNX Runtime, OpenVINO, mmcv, and bicubic as two matrix
   products. *baseline* is plain PyTorch, for operators that have no CPU kernel elsewhere. *Stock* is torchvision, ATen
   or the baseline.
-- The *floor* is the time that `sum` and `fill_` take to read the needed input and write the output once.
-- A target is a speed-up over the fastest peer. A case within 1.5x of the floor has met it too.
+- The *floor* is the time to read the needed input and write the output once: on the CPU with `sum` and `fill_`, and on
+  CUDA at the rate of a large copy.
 
-## With a warm allocator
+## CPU
+
+Measured on {cpu} ({instruction set}), {threads} threads of a shared virtual machine, with torch {torch}. Absolute
+times drift there by up to 2x, and the floor most of all. A target is a speed-up over the fastest peer. A case within
+1.5x of the floor has met it too.
+
+![Speed-up over the fastest peer](performance.png)
+
+### With a warm allocator
 
 `regionops bench` tells glibc to keep freed memory, as ONNX Runtime and OpenVINO do with their own buffers.
 
 {warm}
 {mmcv}
-## With the stock allocator
+### With the stock allocator
 
 `regionops bench --allocator stock`. glibc maps every result over 32 MiB afresh, and the page faults then take most of
 our time. ONNX Runtime and OpenVINO do not pay that.
 
 {stock}
 
-## Whole models
+### Whole models
 
 `regionops bench --models`: unedited torchvision models with random weights, with and without `regionops.enable()`.
 
 {models}
 
-## Random cases
+### Random cases
 
 `regionops bench --sweep --seed {seed}` varies operator, size, channels, layout, dtype, arguments, threads, instruction
 set and interface. {sweep}
 
+"""
+CUDA = """\
+## CUDA
+
+Measured on {cuda}, with torch {torch}, by `regionops bench --device cuda`. A *call* is one of ten in a row, and includes
+the host's part. That is about 20 µs for a forward and 100 µs for a backward through autograd, so a short call waits for the
+host. *Kernels* is the time that the GPU is busy, by the profiler, and *of floor* is the floor's share of that. A target
+is a speed-up of the call over stock. Our gradients are the same on every run; those of torchvision, ATen's bicubic
+and the baselines are not.
+
+{plain}
+
+### Float16, channels-last
+
+With `--dtype float16 --channels-last --peers stock`. torchvision and the Border Align baseline run in float32, as under
+autocast.
+
+{half}
+
+### Whole models on CUDA
+
+With `--models`, and without TF32.
+
+{models}
+
+### Random cases on CUDA
+
+With `--sweep {count} --seed {seed}`, by the call: {calls} By the kernels alone: {kernels}
+
+"""
+CASE_LIST = """\
 ## The cases
 
 `regionops bench roi-box-head --shape 1x64x80x80 --set boxes=100` runs one with other options.
@@ -72,7 +110,8 @@ mmcv's compiled operators need an environment of their own, here with torch {tor
 
 {table}
 """
-SEED = 2027
+SEED = 2028
+HALF_CASES = ["roi-box-head", "roi-mask-head", "roi-pyramid", "border", "large"]
 
 
 def bench(*arguments: str, python: str = sys.executable) -> Any:
@@ -103,28 +142,86 @@ def section(results: list[Result], columns: int) -> str:
     return "\n".join([table, "", *report.left_out(results)]).strip()
 
 
-def main() -> None:
+def results_of(run: Any) -> list[Result]:
+    return [Result(**fields) for fields in (run["results"] if isinstance(run, dict) else run)]
+
+
+def cpu_part() -> str:
     runs = [bench("--allocator", allocator, "--seconds", "0.25") for allocator in ("warm", "stock")]
-    warm, stock = ([Result(**fields) for fields in run["results"]] for run in runs)
+    warm, stock = map(results_of, runs)
     header, *models = bench("--models")
-    random_cases = [Result(**fields) for fields in bench("--sweep", "--seed", str(SEED))]
-    cases = [[case.name, " ".join(f"{name}={value}" for name, value in case.settings().items())] for case in CASES]
+    random_cases = results_of(bench("--sweep", "--seed", str(SEED)))
     chart(warm)
     mmcv = ""
     if python := os.environ.get("MMCV_PYTHON"):
         run = bench("roi-max", "roi-rotated", python=python)
-        mmcv = MMCV.format(
-            **run["system"], table=section([Result(**fields) for fields in run["results"]], len(report.HEADER))
-        )
+        mmcv = MMCV.format(**run["system"], table=section(results_of(run), len(report.HEADER)))
     parts = {
         "warm": section(warm, len(report.HEADER)),
         "stock": section(stock, len(report.HEADER) - 1),
         "models": report.table(header, models),
         "sweep": sweep.summary(random_cases, 8),
-        "cases": report.table(["case", "options"], cases),
     }
-    (DOCS / "performance.md").write_text(PAGE.format(**runs[0]["system"], **parts, mmcv=mmcv, seed=SEED))
+    return PAGE.format(**runs[0]["system"], **parts, mmcv=mmcv, seed=SEED)
+
+
+def cuda_row(result: Result) -> list[str]:
+    kernels, ratio = result.on_device(), result.speed_up(result.stock)
+    target = 10 if result.stock == "baseline" else 1 if "pool" in result.case and result.phase != "backward" else 2
+    return [
+        result.case,
+        result.phase,
+        report.figure(result.ours * 1000),
+        report.figure(ratio, "x"),
+        "-" if ratio is None else f"{target}x {'met' if ratio >= target else 'missed'}",
+        f"{result.fastest_peer} {report.figure(result.speed_up(result.fastest_peer), 'x')}" if result.peers else "-",
+        report.figure(kernels.ours * 1000),
+        report.figure(kernels.speed_up(result.stock), "x"),
+        f"{result.floor / kernels.ours:.0%}",
+    ]
+
+
+def cuda_section(results: list[Result]) -> str:
+    header = [
+        "case",
+        "phase",
+        "call µs",
+        "over stock",
+        "target",
+        "over fastest peer",
+        "kernels µs",
+        "over stock",
+        "of floor",
+    ]
+    return "\n".join([report.table(header, map(cuda_row, results)), "", *report.left_out(results)]).strip()
+
+
+def cuda_part() -> str:
+    on_gpu, count = ("--device", "cuda"), 150
+    plain = bench(*on_gpu, "--seconds", "0.05")
+    half = bench(*on_gpu, "--seconds", "0.05", "--dtype=float16", "--channels-last", "--peers=stock", *HALF_CASES)
+    header, *models = bench(*on_gpu, "--models", "--seconds", "2")
+    random_cases = results_of(bench(*on_gpu, f"--sweep={count}", f"--seed={SEED}", "--seconds=0.005"))
+    parts = {
+        "plain": cuda_section(results_of(plain)),
+        "half": cuda_section(results_of(half)),
+        "models": report.table(header[:-1], (row[:-1] for row in models)),
+        "calls": sweep.summary(random_cases).partition("\n")[0],
+        "kernels": sweep.summary([result.on_device() for result in random_cases], 6),
+    }
+    return CUDA.format(**plain["system"], **parts, count=count, seed=SEED)
+
+
+def main(device: str) -> None:
+    path = DOCS / "performance.md"
+    cpu, cuda, _ = re.split(r"(?m)^(?=## (?:CUDA|The cases)$)", path.read_text())
+    cpu, cuda = (cpu, cuda_part()) if device == "cuda" else (cpu_part(), cuda)
+    cases = [
+        [case.name, " ".join(f"{name}={value}" for name, value in case.settings().items())]
+        for case in CASES + LARGE_CASES
+    ]
+    path.write_text(cpu + cuda + CASE_LIST.format(cases=report.table(["case", "options"], cases)))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -8,14 +8,16 @@ namespace regionops {
 void map_pages(void* data, int64_t bytes) {
   constexpr int64_t kLeastBytes = 32 << 20;  // From here on glibc maps every block afresh.
   constexpr int64_t kBatchBytes = 256 << 10;
-  constexpr int kPopulateWrite = 23;  // Older headers lack the name. Older kernels refuse it, which is harmless.
+  constexpr int kPopulateWrite =
+      23;  // Older headers lack the name. Older kernels refuse it, which is harmless.
   if (bytes < kLeastBytes) return;
   char* const first = static_cast<char*>(data) + -reinterpret_cast<uintptr_t>(data) % kBatchBytes;
   const int64_t batches = bytes / kBatchBytes - 1;
   unsigned char mapped = 0;
   if (mincore(first + batches / 2 * kBatchBytes, 1, &mapped) != 0 || (mapped & 1) != 0) return;
   torch::stable::parallel_for(0, batches, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t batch = begin; batch < end; ++batch) madvise(first + batch * kBatchBytes, kBatchBytes, kPopulateWrite);
+    for (int64_t batch = begin; batch < end; ++batch)
+      madvise(first + batch * kBatchBytes, kBatchBytes, kPopulateWrite);
   });
 }
 

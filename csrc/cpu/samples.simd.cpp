@@ -97,11 +97,9 @@ template <Reduction How, class S, class T>
 void reduce(const Batch<T> batch, const Window window, bool first_leads) {
   const int64_t channels = window.channels.size();
   const int64_t readable = window.rows.table != nullptr ? batch.pitch : channels;  // A ring pads its pixels.
-  // Only AVX-512 loads part of a vector of a half type quickly.
-  constexpr int64_t kFewChannels = sizeof(S) == 2 && kBackend != Backend::avx512 ? kLanes<T> - 1 : 1;
   for (int cell = 0; cell < batch.cells; ++cell) {
     if (cell % kCellsPerStep == 0) window.ahead->step();
-    if (window.channel_stride != 1 || readable <= kFewChannels) {
+    if (window.channel_stride != 1 || readable == 1) {
       for (int64_t c = 0; c < channels; ++c)
         reduce_cell<How, S>(batch, window, first_leads, cell, c, Single<T>{});
     } else {

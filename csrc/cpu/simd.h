@@ -143,6 +143,17 @@ INLINE void store(D* to, Vec<T> v) {
   }
 }
 
+// Calls `move(offset, Piece{})` on two overlapping pieces that cover `bytes`, which is below Most and so
+// below 16.
+template <size_t Most, class Move>
+INLINE void in_two_pieces(size_t bytes, Move&& move) {
+  const auto both = [&](auto piece) INLINE_LAMBDA { move(0, piece), move(bytes - sizeof piece, piece); };
+  if (Most > 8 && bytes >= 8) return both(uint64_t{});
+  if (Most > 4 && bytes >= 4) return both(uint32_t{});
+  if (Most > 2 && bytes >= 2) return both(uint16_t{});
+  if (bytes == 1) move(0, uint8_t{});
+}
+
 template <size_t Bytes>
 INLINE void copy_part(void* to, const void* from, size_t bytes, bool to_is_whole) {
 #ifdef CPU_CAPABILITY_AVX512
@@ -158,6 +169,21 @@ INLINE void copy_part(void* to, const void* from, size_t bytes, bool to_is_whole
     return _mm512_mask_storeu_epi8(to, mask, _mm512_loadu_epi8(from));
   }
 #endif
+  if constexpr (Bytes <= 16) {  // In registers, or a later load of the whole would wait for the pieces.
+    if (bytes == Bytes) return static_cast<void>(std::memcpy(to, from, Bytes));
+    __uint128_t bits = 0;
+    if (to_is_whole) {
+      in_two_pieces<Bytes>(bytes, [&](size_t offset, auto piece) INLINE_LAMBDA {
+        std::memcpy(&piece, static_cast<const char*>(from) + offset, sizeof piece);
+        bits |= __uint128_t{piece} << 8 * offset;
+      });
+      const Native<uint64_t, 2> whole{uint64_t(bits), uint64_t(bits >> 64)};
+      return static_cast<void>(std::memcpy(to, &whole, Bytes));
+    }
+    return in_two_pieces<Bytes>(bytes, [&](size_t offset, auto piece) INLINE_LAMBDA {
+      std::memcpy(static_cast<char*>(to) + offset, static_cast<const char*>(from) + offset, sizeof piece);
+    });
+  }
   if (to_is_whole) std::memset(to, 0, Bytes);
   std::memcpy(to, from, bytes);
 }

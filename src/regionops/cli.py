@@ -9,11 +9,11 @@ from .info import describe
 
 
 def _info(_: argparse.Namespace) -> int:
-    for name, value in describe().items():
-        print(f"{name + ':':17}{value}")
-    print("\nregionops.enable() stands in for:")
-    for name, value in _standins.describe().items():
-        print(f"{name + ':':17}{value}")
+    own, peers = (
+        "\n".join(f"{name + ':':17}{value}" for name, value in facts.items())
+        for facts in (describe(), _standins.describe())
+    )
+    print(f"{own}\n\nregionops.enable() stands in for:\n{peers}")
     return 0
 
 

@@ -71,7 +71,7 @@ def test_compiles_for_aarch64(tmp_path):
     assert len(commands) > 15
     for _, *arguments in commands:
         arguments[arguments.index("-o") + 1] = tmp_path / "object.o"
-        output_of("aarch64-linux-gnu-g++", *arguments, "-fsyntax-only", cwd=BUILD)
+        output_of("aarch64-linux-gnu-g++", *arguments, "-O0", cwd=BUILD)
 
 
 def test_cuda_kernels_do_not_spill(tmp_path):

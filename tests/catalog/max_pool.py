@@ -42,6 +42,9 @@ def samples():
     yield sample("global", (2, 20, 7, 7), (7, (), 0, 1, False))
     yield sample("only-padding", (1, 3, 2, 2), (2, 1, 1, 3, False))
     yield sample("wide", (1, 2, 5, 1300), WINDOWS[0])
+    yield sample("many-planes", (3, 70, 6, 5), WINDOWS[0])
+    for number in (0, 1, 8, 9):
+        yield sample(f"tall{number}", (1, 5, 400, 45), WINDOWS[number])
     yield sample("no-images", (0, 3, 4, 4), WINDOWS[1])
     yield sample("busy", (1, 3, 230, 250), WINDOWS[0], "large")
     yield sample("busy-deep", (2, 48, 70, 30), WINDOWS[2], "large")

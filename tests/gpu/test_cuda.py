@@ -4,10 +4,11 @@ import pytest
 import torch
 from backend import NAME
 from catalog import SAMPLES
+from catalog.roi_align import random_rois
 from helpers import assert_matches, assert_same, noise, on_device
 
 import regionops
-from regionops import _native
+from regionops import _native, check
 
 LARGE = [sample for sample in SAMPLES if sample.size == "large"]
 IMAGES = [sample for sample in LARGE if not sample.name.startswith(("roiaware", "roipoint"))]
@@ -16,6 +17,10 @@ IMAGES = [sample for sample in LARGE if not sample.name.startswith(("roiaware", 
 def test_our_kernels_are_the_ones_that_run():
     assert NAME == "cuda"
     assert _native.cuda_loaded
+
+
+def test_the_check_command_agrees():
+    assert check.main("cuda") == 0
 
 
 def step_of(sample):
@@ -87,3 +92,16 @@ def test_deterministic_mode_uses_our_kernels():
             assert_same(step(), step())
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_enabling_makes_gradients_repeat():
+    import torchvision
+
+    x, rois = noise(2, 32, 40, 40).requires_grad_(), random_rois("repeat", 500, (2, 32, 80, 80), (5, 60)).cuda()
+
+    def step():
+        y = torchvision.ops.roi_align(torch.nn.functional.interpolate(x, 80, mode="bicubic"), rois, 7)
+        return torch.autograd.grad(y, x, y.detach())[0]
+
+    with regionops.enable():
+        assert_same(step(), step())

@@ -7,6 +7,7 @@ import torch
 from backend import DEVICE, RAISES_ON_BAD_INDEX
 from catalog.point_cloud import scene
 from helpers import assert_matches, assert_same, assert_values, full, gradient, noise, on_device, ramp, tensor
+from reference import max_pool
 
 import regionops
 
@@ -143,13 +144,15 @@ def test_pool_tap_in_the_padding():
 
 
 @pytest.mark.skipif(not RAISES_ON_BAD_INDEX, reason="accelerators may skip an index outside its own window")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("side", [4, 300])
-def test_pool_index_outside_its_window_is_honoured(side):
-    pooled = (1, 1, side // 2, side // 2)
-    grad = regionops.max_pool2d_with_indices_backward(
-        full(pooled, 1.0), noise(1, 1, side, side), 2, 2, 0, 1, False, full(pooled, 0, torch.int64)
-    )
-    assert grad[0, 0, 0, 0] == grad.sum() == side * side / 4
+@pytest.mark.parametrize("reach", [1, 3, 1000])
+def test_pool_index_outside_its_window_is_honoured(side, dtype, reach):
+    x = noise(1, 2, side, side, dtype=dtype)
+    grad, indices = regionops.max_pool2d_with_indices(x, 2)
+    indices = (indices + (noise(*indices.shape) * reach * side).long()).clamp(0, side * side - 1)
+    found = regionops.max_pool2d_with_indices_backward(grad, x, 2, 2, 0, 1, False, indices)
+    assert_matches(found, max_pool.max_pool2d_with_indices_backward(grad, x.shape, indices))
 
 
 @pytest.mark.parametrize("value", [-7, 10**6, 2**31 - 1])

@@ -33,6 +33,13 @@ def test_list_of_boxes():
     assert regionops.roi_align(x, [], (2, 3)).shape == (0, 2, 2, 3)
 
 
+@pytest.mark.parametrize("ratio", [0, 2])
+def test_a_box_does_not_depend_on_other_boxes_or_channels(ratio):
+    x, rois = noise(1, 40, 30, 30), tensor([[0, 1.3, 2.1, 8.2, 9.9], [0, 0, 0, 29, 29]])
+    together = regionops.roi_align(x, rois, 3, 1.0, ratio)
+    assert_same(regionops.roi_align(x[:, :2], rois[:1], 3, 1.0, ratio), together[:1, :2])
+
+
 def test_degenerate_boxes():
     def pool(box, ratio):
         return regionops.roi_align(ramp(1, 1, 8, 8), tensor([[0, *box]]), 2, 1.0, ratio, True)

@@ -14,7 +14,7 @@ class BorderSpreader {
   explicit BorderSpreader(const BorderPooling& job) : job_(job) {}
 
   void operator()(const Footprint& footprint, const Window& window) {
-    pitch_ = round_up(window.channels.size(), kLanes<T>);
+    pitch_ = window.pixel_stride == 1 ? 1 : round_up(window.channels.size(), kLanes<T>);
     const int64_t size = footprint.cells.size() * pitch_;
     T *grads = staging_.get(2 * size + 2 * pitch_), *labels = grads + size;
     lows_ = lows_memory_.get(pitch_);
@@ -47,17 +47,18 @@ class BorderSpreader {
 
     Label<T>* lows = lows_;
     T *near = near_, *far = far_;
-    for (int64_t first = 0; first < pitch_; first += kLanes<T>) {
+    const auto place = [&](int64_t c) INLINE_LAMBDA {
+      const int t = int(std::bit_cast<Label<T>>(labels[c]));
+      Point<G> at = border.at(t, pool_size);
+      LinearTap<G> tap = kAcross ? linear_tap(at.x, width) : linear_tap(at.y, height);
+      lows[c] = (tap.inside & (unsigned(t) <= unsigned(pool_size))) ? tap.lo : kNowhere;
+      near[c] = (1 - T(tap.frac)) * grads[c];
+      far[c] = T(tap.frac) * grads[c];
+    };
+    if (pitch_ == 1) place(0);
+    for (int64_t first = 0; first + kLanes<T> <= pitch_; first += kLanes<T>) {
       KEEP_LOOP
-      for (int64_t lane = 0; lane < kLanes<T>; ++lane) {
-        const int64_t c = first + lane;
-        const int t = int(std::bit_cast<Label<T>>(labels[c]));
-        Point<G> at = border.at(t, pool_size);
-        LinearTap<G> tap = kAcross ? linear_tap(at.x, width) : linear_tap(at.y, height);
-        lows[c] = (tap.inside & (unsigned(t) <= unsigned(pool_size))) ? tap.lo : kNowhere;
-        near[c] = (1 - T(tap.frac)) * grads[c];
-        far[c] = T(tap.frac) * grads[c];
-      }
+      for (int64_t lane = 0; lane < kLanes<T>; ++lane) place(first + lane);
     }
 
     // `add(pixel along the side, body)` calls `body(numbers, weight)` for the two pixels across it.
@@ -71,7 +72,7 @@ class BorderSpreader {
       });
     };
     const Range walk = kAcross ? reach.columns : reach.rows;
-    if (walk.size() > kLongestWalk || window.pixel_stride == 1)
+    if (walk.size() > lesser(kLongestWalk, 2 * window.channels.size()) || pitch_ == 1)
       return one_by_one(walk, window.channels.size(), add);
     partition<T, 4>(pitch_, [&](auto group) INLINE_LAMBDA { in_lanes(walk, group, add); });
   }

@@ -277,7 +277,7 @@ class StripAdder {
 template <class T>
 bool add_in_strips(const MaxPooling& job, const Decoder& decoder, bool whole_planes) {
   const PoolAxis& y = job.y;
-  const bool shallow = job.input.depth() == 1 && (job.x.kernel > 2 * job.x.stride || job.input.pixels() < 2 * kChunkNumbers);
+  const bool shallow = job.input.depth() == 1 && job.x.kernel > 2 * job.x.stride;
   const int64_t together = shallow ? kPlanesAtOnce : 1, groups = ceil_div(job.input.planes(), together);
   const int64_t work = job.input.numel() + 4 * job.pooled.numel();
   int64_t strip = y.inputs, piece = y.outputs;
@@ -303,14 +303,55 @@ bool add_in_strips(const MaxPooling& job, const Decoder& decoder, bool whole_pla
   return complete;
 }
 
+bool has_small_planes(const MaxPooling& job) {
+  return job.input.depth() == 1 &&
+         greater(job.input.pixels(), job.pooled.pixels()) <= kPieceNumbers / kPlanesAtOnce;
+}
+
+// Many are decoded, zeroed and converted as one.
+template <class T>
+void add_small_planes(const MaxPooling& job) {
+  const int64_t inputs = job.input.pixels(), outputs = job.pooled.pixels();
+  const int64_t most =
+      clamped<int64_t>(lesser(4 * kChunkNumbers / outputs, kPieceNumbers / inputs) / kPlanesAtOnce, 1, 16);
+  const int64_t group = lesser(most * kPlanesAtOnce, job.input.planes());
+  const Decoder decoder(job, group);
+  const bool in_place = job.input.dtype == kRealDType<T>;
+  parallel_blocks(
+      ceil_div(job.input.planes(), group), job.input.numel() + 4 * job.pooled.numel(), [&](Range block) {
+        Scratch<int> pixel_memory;
+        Scratch<T> wide_memory;
+        int* pixels = pixel_memory.get(group * outputs);
+        T* wide = wide_memory.get(in_place ? 0 : group * (inputs + outputs));
+        for (int64_t i = block.begin; i < block.end; ++i) {
+          const Range planes = block_of(job.input.planes(), group, i);
+          const Matrix source{job.pooled + planes.begin * outputs}, target{job.input + planes.begin * inputs};
+          T *sums = in_place ? target.as<T>() : wide,
+            *grads = in_place ? source.as<T>() : wide + group * inputs;
+          std::memset(sums, 0, planes.size() * inputs * sizeof(T));
+          decoder.decode(planes.begin, {0, planes.size() * job.y.outputs}, pixels);
+          if (!in_place) copy_matrix<T>(source, tile_of(grads, 0), 1, planes.size() * outputs);
+          for_each_run<kPlanesAtOnce>(planes.size(), [&](int64_t first, auto count) INLINE_LAMBDA {
+            std::array<Scatter<T>, decltype(count)::value> each_plane;
+            for (int64_t p = first; Scatter<T> & plane : each_plane)
+              plane = {pixels + p * outputs, grads + p * outputs, sums + p * inputs}, ++p;
+            scatter_together<decltype(count)::value, 1>(each_plane.data(), {0, outputs}, {0, inputs});
+          });
+          if (!in_place) copy_matrix<T>(tile_of(sums, 0), target, 1, planes.size() * inputs);
+        }
+      });
+}
+
 bool windows_overlap(const PoolAxis& axis) { return axis.dilation * (axis.kernel - 1) >= axis.stride; }
 
 }  // namespace
 
 template <>
 void MaxPoolBackward::run<kBackend>() const {
+  if (check_first) for_each_chunk(*this, Decoder(*this), [](auto... /*unused*/) {});
+  if (has_small_planes(*this))
+    return dispatch_real(input.dtype, [&]<class T>() { add_small_planes<T>(*this); });
   const Decoder decoder(*this);
-  if (check_first) for_each_chunk(*this, decoder, [](auto... /*unused*/) {});
   const bool only_moves = size_of(input.dtype) == sizeof(HalfBits) && !windows_overlap(y) &&
                           !windows_overlap(x) && !has_small_deep_windows<float>(*this);
   dispatch_real(input.dtype, [&]<class T>() {

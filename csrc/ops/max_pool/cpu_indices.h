@@ -15,10 +15,12 @@ inline constexpr int64_t kChunkNumbers = 512;
 // Turns the indices of a few rows of outputs into pixels, or -1.
 class Decoder {
  public:
-  explicit Decoder(const MaxPooling& job)
+  // With `planes`, a chunk is that many whole planes, and rows run on through them.
+  explicit Decoder(const MaxPooling& job, int64_t planes = 0)
       : job_(job),
         row_size_(job.x.outputs * job.pooled.depth()),
-        rows_(clamped<int64_t>(kChunkNumbers / row_size_, 1, job.y.outputs)) {
+        rows_(planes > 0 ? planes * job.y.outputs
+                         : clamped<int64_t>(kChunkNumbers / row_size_, 1, job.y.outputs)) {
     const auto fits = [](const PoolAxis& axis) {
       return axis.dilation * axis.kernel + axis.inputs + axis.stride < kMaxSide;
     };
@@ -28,10 +30,11 @@ class Decoder {
     const int64_t depth = job.pooled.depth();
     for (int64_t ox = 0; ox < job.x.outputs; ++ox)
       std::fill_n(&lefts_[ox * depth], depth, int(job.x.position(ox, 0)));
-    for (int64_t row = 0; row < rows_; ++row) {
+    const int64_t distinct = lesser(rows_, job.y.outputs);
+    for (int64_t row = 0; row < distinct; ++row)
       std::fill_n(&tops_[row * row_size_], row_size_, int(row * job.y.stride));
-      if (row > 0) std::copy_n(lefts_.data(), row_size_, &lefts_[row * row_size_]);
-    }
+    repeat(tops_, distinct * row_size_);
+    repeat(lefts_, row_size_);
   }
 
   int64_t row_size() const { return row_size_; }
@@ -47,6 +50,11 @@ class Decoder {
   }
 
  private:
+  static void repeat(std::vector<int>& numbers, int64_t period) {
+    for (int64_t done = period; done < std::ssize(numbers); done *= 2)
+      std::copy_n(numbers.data(), lesser(done, std::ssize(numbers) - done), &numbers[done]);
+  }
+
   bool decode_taps(int64_t plane, Range rows, int* pixels) const {
     const uint8_t* taps = job_.indices.as<const uint8_t>() + start(plane, rows.begin);
     const int *tops = tops_.data(), *lefts = lefts_.data();
@@ -89,7 +97,8 @@ class Decoder {
     const int64_t depth = job_.pooled.depth();
     dispatch_integer(job_.indices.dtype, [&]<class I>() {
       const I* indices = job_.indices.as<const I>() + start(plane, rows.begin);
-      for (int64_t oy = rows.begin; oy < rows.end; ++oy) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const int64_t oy = row % job_.y.outputs;
         for (int64_t ox = 0; ox < job_.x.outputs; ++ox) {
           for (int64_t c = 0; c < depth; ++c) {
             const int64_t stored = argmax_value(*indices++), pixel = job_.pixel_of(stored, oy, ox);

@@ -72,28 +72,35 @@ INLINE void reduce_window(const Walk down, const Walk across, const S* from, con
 }
 
 // Asks for the pixels that are new to the windows after `columns` of row `oy`, to come in `steps` steps.
-void expect_after(const Pass& down, const Pass& across, int64_t oy, Range columns, int64_t depth, Matrix from, int64_t steps) {
+void expect_after(const Pass& down, const Pass& across, int64_t oy, Range columns, int64_t depth, Matrix from,
+                  int64_t steps) {
   const int64_t count = columns.size();
   if (columns.end >= across.axis.outputs) ++oy, columns.end = 0;
   const auto fresh = [](const PoolAxis& axis, Range windows) {
     const Range all = axis.reach(windows);
-    return Range{windows.begin > 0 ? greater(all.begin, axis.reach({0, windows.begin}).end) : all.begin, all.end};
+    return Range{windows.begin > 0 ? greater(all.begin, axis.reach({0, windows.begin}).end) : all.begin,
+                 all.end};
   };
-  const Range rows = fresh(down.axis, {oy, oy + 1}), pixels = fresh(across.axis, {columns.end, columns.end + count});
+  const Range rows = fresh(down.axis, {oy, oy + 1}),
+              pixels = fresh(across.axis, {columns.end, columns.end + count});
   Lookahead& ahead = down.ahead->input;
-  ahead.set_pace(ahead.push({from.row(rows.begin) + pixels.begin * depth, from.pitch}, rows.size(), pixels.size() * depth), steps);
+  ahead.set_pace(ahead.push({from.row(rows.begin) + pixels.begin * depth, from.pitch}, rows.size(),
+                            pixels.size() * depth),
+                 steps);
 }
 
 template <Labels Mode, class T, class S, class I>
 void reduce_whole(const Pass down, const Pass across, int64_t depth, const Matrix from, const Candidates to) {
   constexpr int64_t kRunBytes = 32 << 10;  // Of one row of the source, fetched together.
-  const int64_t run = ceil_div(across.axis.outputs, ceil_div(across.axis.inputs * depth * int64_t{sizeof(S)}, kRunBytes));
+  const int64_t run =
+      ceil_div(across.axis.outputs, ceil_div(across.axis.inputs * depth * int64_t{sizeof(S)}, kRunBytes));
   const int64_t steps = run * ceil_div(depth, kVectors * kLanes<T>);
   for (int64_t oy = down.outputs.begin; oy < down.outputs.end; ++oy) {
     const Walk rows(down, oy, from.pitch);
     const int64_t row = (oy - down.outputs.begin) * to.values.pitch;
     for (int64_t ox = 0, expected = 0; ox < across.axis.outputs; ++ox) {
-      if (down.ahead != nullptr && ox == expected) expect_after(down, across, oy, {ox, expected += run}, depth, from, steps);
+      if (down.ahead != nullptr && ox == expected)
+        expect_after(down, across, oy, {ox, expected += run}, depth, from, steps);
       const Walk columns(across, ox, depth);
       cover<T, kVectors>(depth, [&](auto group) INLINE_LAMBDA {
         if (down.ahead != nullptr) down.ahead->input.step();

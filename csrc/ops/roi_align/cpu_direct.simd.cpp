@@ -2,6 +2,7 @@
 // that planning it for the vector passes would cost more than pooling it.
 #include <limits>
 
+#include "cpu/lanes.h"
 #include "cpu/parallel.h"
 #include "ops/roi_align/cpu_boxes.h"
 
@@ -45,32 +46,68 @@ class BinTaps {
   std::vector<Bin> bins_;
 };
 
-// Calls `body(offset in the pooled tensor, taps)`, where `taps(visit)` calls `visit(offset in the map,
-// weight)`.
+// Calls `body(offset in the pooled tensor, first channel, count, taps down, taps across)` on each bin of each
+// run of `count` channels.
 template <class T, class Body>
 INLINE void for_each_output(const Image& pooled, int64_t k, const BinTaps<T>& y, const BinTaps<T>& x,
-                            int64_t channel_stride, Body&& body) {
-  for (int64_t c = 0; c < pooled.channels; ++c) {
-    int64_t at = pooled.offset(k, c, 0);
+                            Body&& body) {
+  for_each_run<4>(pooled.channels, [&](int64_t channel, auto count) INLINE_LAMBDA {
+    int64_t at = pooled.offset(k, channel, 0);
     for (const auto& down : y.bins()) {
-      for (const auto& across : x.bins()) {
-        body(at, [&](auto&& visit) INLINE_LAMBDA {
-          for (int i = 0; i < down.count; ++i) {
-            for (int j = 0; j < across.count; ++j) {
-              visit(c * channel_stride + down.offsets[i] + across.offsets[j],
-                    down.weights[i] * across.weights[j]);
-            }
-          }
-        });
-        at += pooled.pixel_stride();
-      }
+      for (const auto& across : x.bins()) body(at, channel, count, down, across), at += pooled.pixel_stride();
+    }
+  });
+}
+
+// Down each column and then across, which gives the same bits as the vector passes.
+template <int Count, class S, class Bin, class T = Acc<S>>
+INLINE std::array<T, Count> sum_bin(const S* source, int64_t channel_stride, const Bin& down,
+                                    const Bin& across) {
+  std::array<T, Count> sums{};
+  for (int j = 0; j < across.count; ++j) {
+    std::array<T, Count> column{};
+    for (int i = 0; i < down.count; ++i) {
+      const S* pixel = source + down.offsets[i] + across.offsets[j];
+      unrolled<Count>([&](auto c) INLINE_LAMBDA {
+        column[c] = multiply_add(down.weights[i], static_cast<T>(pixel[c * channel_stride]), column[c]);
+      });
+    }
+    unrolled<Count>([&](auto c)
+                        INLINE_LAMBDA { sums[c] = multiply_add(across.weights[j], column[c], sums[c]); });
+  }
+  return sums;
+}
+
+template <size_t Count, class T, class Bin>
+INLINE void spread_bin(const std::array<T, Count>& grads, T* target, int64_t channel_stride, const Bin& down,
+                       const Bin& across) {
+  for (int i = 0; i < down.count; ++i) {
+    for (int j = 0; j < across.count; ++j) {
+      T* pixel = target + down.offsets[i] + across.offsets[j];
+      const T weight = down.weights[i] * across.weights[j];
+      unrolled<Count>([&](auto c) INLINE_LAMBDA {
+        pixel[c * channel_stride] = multiply_add(weight, grads[c], pixel[c * channel_stride]);
+      });
     }
   }
 }
 
+// The most samples along an axis of any bin, or something over kMostRatio.
+int64_t largest_ratio(const RoiPooling& job) {
+  if (job.sampling.sampling_ratio > 0) return job.sampling.sampling_ratio;
+  return dispatch_real(job.rois.dtype, [&]<class G>() {
+    int most = 1;
+    for (int64_t k = 0; k < job.pooled.batch && most <= kMostRatio; ++k) {
+      const Roi<G> roi = PlacedRoi<G>(job, k).roi;
+      most = greater(most, greater(roi.y.visited(), roi.x.visited()));
+    }
+    return most;
+  });
+}
+
 int64_t work_of(const RoiPooling& job) {
-  return job.pooled.numel() * 4 * job.sampling.sampling_ratio * job.sampling.sampling_ratio +
-         128 * job.pooled.batch;
+  const int64_t ratio = job.sampling.sampling_ratio > 0 ? job.sampling.sampling_ratio : 2;
+  return job.pooled.numel() * 4 * ratio * ratio + 128 * job.pooled.batch;
 }
 
 template <class S, class G, class T = Acc<S>>
@@ -83,12 +120,16 @@ void forward(const RoiPooling& job) {
       y.fill(box.roi.y, box.height, {0, box.height}, map.width * map.pixel_stride());
       x.fill(box.roi.x, box.width, {0, box.width}, map.pixel_stride());
       const S* source = map.as<const S>() + map.offset(box.image, 0, 0);
-      for_each_output(job.pooled, k, y, x, map.channel_stride(), [&](int64_t at, auto&& taps) INLINE_LAMBDA {
-        T sum = box.roi.finite ? 0 : std::numeric_limits<T>::quiet_NaN();
-        taps([&](int64_t offset, T weight)
-                 INLINE_LAMBDA { sum = multiply_add(weight, static_cast<T>(source[offset]), sum); });
-        job.pooled.as<S>()[at] = static_cast<S>(sum);
-      });
+      const int64_t stride = map.channel_stride();
+      for_each_output(
+          job.pooled, k, y, x,
+          [&](int64_t at, int64_t channel, auto count, const auto&... taps) INLINE_LAMBDA {
+            for (const T sum : sum_bin<decltype(count)::value>(source + channel * stride, stride, taps...)) {
+              job.pooled.as<S>()[at] =
+                  static_cast<S>(box.roi.finite ? sum : std::numeric_limits<T>::quiet_NaN());
+              at += job.pooled.channel_stride();
+            }
+          });
     }
   });
 }
@@ -107,13 +148,14 @@ void backward_strip(const RoiPooling& job, const Image& map, int64_t image, Rang
     const PlacedRoi<G> box(job, k);
     if (!y.fill(box.roi.y, box.height, rows, map.width * map.pixel_stride())) continue;
     x.fill(box.roi.x, box.width, {0, box.width}, map.pixel_stride());
-    for_each_output(job.pooled, k, y, x, map.channels_last ? 1 : sums.pitch,
-                    [&](int64_t at, auto&& taps) INLINE_LAMBDA {
-                      const T grad = static_cast<T>(job.pooled.as<const S>()[at]);
-                      taps([&](int64_t offset, T weight) INLINE_LAMBDA {
-                        sums.as<T>()[offset] = multiply_add(weight, grad, sums.as<T>()[offset]);
-                      });
-                    });
+    const int64_t stride = map.channels_last ? 1 : sums.pitch;
+    for_each_output(
+        job.pooled, k, y, x, [&](int64_t at, int64_t channel, auto count, const auto&... taps) INLINE_LAMBDA {
+          std::array<T, decltype(count)::value> grads;
+          for (T& grad : grads)
+            grad = static_cast<T>(job.pooled.as<const S>()[at]), at += job.pooled.channel_stride();
+          spread_bin(grads, sums.as<T>() + channel * stride, stride, taps...);
+        });
   }
   if constexpr (!std::is_same_v<S, T>) copy_matrix<T>(sums, target, planes, length);
 }
@@ -149,9 +191,12 @@ void backward(const RoiPooling& job) {
 }  // namespace
 
 bool reads_little(const RoiPooling& job) {
-  const int64_t ratio = job.sampling.sampling_ratio, channels = job.pooled.channels;
-  if (ratio == 0 || ratio > kMostRatio) return false;
-  return channels * ratio <= 12 || channels * job.pooled.pixels() * ratio * ratio <= 256;
+  const auto little = [&](int64_t ratio) {
+    const int64_t channels = job.pooled.channels;
+    return ratio <= kMostRatio &&
+           (channels * ratio <= 12 || channels * job.pooled.pixels() * ratio * ratio <= 256);
+  };
+  return little(1) && little(largest_ratio(job));
 }
 
 void pool_directly(const RoiPooling& job, Direction direction) {

@@ -88,7 +88,7 @@ def main(options: argparse.Namespace) -> int:
         return models.main(options)
     if options.sweep:
         return sweep.main(options)
-    setting = Setting(options.device, getattr(torch, options.dtype), options.channels_last)
+    setting = Setting(options.device, getattr(torch, options.dtype), options.channels_last, options.device != "cpu")
     cases = chosen_cases(options)
     results: list[Result] = []
     for number, case in enumerate(cases, 1):

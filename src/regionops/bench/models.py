@@ -60,6 +60,7 @@ HEADER = ["model", "stock ms", "enabled ms", "speed-up", "target"]
 
 
 def main(options: argparse.Namespace) -> int:
+    torch.backends.cudnn.allow_tf32 = False  # Its rounding would magnify the last bit of ours.
     rows = []
     for number, (name, make, target) in enumerate(MODELS, 1):
         print(f"[{number}/{len(MODELS)}] {name}", file=sys.stderr)
@@ -70,9 +71,7 @@ def main(options: argparse.Namespace) -> int:
             torch.testing.assert_close(step(), expected, rtol=1e-4, atol=1e-5)
         times = medians({"ours": step, "stock": step}, options.device, options.seconds or 3, regionops.enable)
         ratio = times["stock"] / times["ours"]
-        verdict = "met" if ratio >= target else "missed"
-        rows.append(
-            [name, report.figure(times["stock"]), report.figure(times["ours"]), f"{ratio:.2f}x", f"{target}x {verdict}"]
-        )
+        verdict = f"{target}x {'met' if ratio >= target else 'missed'}" if options.device == "cpu" else "-"
+        rows.append([name, report.figure(times["stock"]), report.figure(times["ours"]), f"{ratio:.2f}x", verdict])
     print(json.dumps([HEADER, *rows]) if options.json else report.table(HEADER, rows))
     return 0

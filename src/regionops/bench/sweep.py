@@ -90,7 +90,7 @@ def _run(seed: str, options: argparse.Namespace) -> Iterator[Result]:
     dice = _Dice(seed)
     make, arguments = dice.choice([dice.roi] * 3 + [dice.bicubic] * 2 + [dice.pool] * 3 + [dice.border, dice.cloud])()
     dtype = dice.choice(["float32"] * 3 + ["float16", "bfloat16", "float64"])
-    setting = Setting(options.device, getattr(torch, dtype), dice.random() < 0.4)
+    setting = Setting(options.device, getattr(torch, dtype), dice.random() < 0.4, options.device != "cpu")
     torch.set_num_threads(dice.choice([1, options.threads, options.threads]))
     torch.manual_seed(dice.getrandbits(32))
     workload = make(setting, **arguments)
@@ -100,9 +100,11 @@ def _run(seed: str, options: argparse.Namespace) -> Iterator[Result]:
     )
     if interface != "function":
         workload.ours = workload.module if interface == "module" and workload.module else stock[0].make()
-    how = [interface, dtype, "nhwc" if setting.channels_last else "nchw", f"threads={torch.get_num_threads()}"]
+    how = [interface, dtype, "nhwc" if setting.channels_last else "nchw"]
+    if options.device == "cpu":
+        how += [f"threads={torch.get_num_threads()}", torch.ops.regionops._instruction_set()]
     settings = (f"{key}={value}".replace(" ", "") for key, value in arguments.items())
-    name = " ".join([make.__name__, *settings, *how, torch.ops.regionops._instruction_set()])
+    name = " ".join([make.__name__, *settings, *how])
     return measure(
         name,
         workload,
@@ -137,6 +139,8 @@ def main(options: argparse.Namespace) -> int:
         print(json.dumps([dataclasses.asdict(result) for result in results]))
     else:
         print(summary(results))
+        if results and results[0].kernels:
+            print("\nThe kernels alone:", summary([result.on_device() for result in results]))
     return int(any("gives other results" in result.left_out.values() for result in results))
 
 

@@ -17,9 +17,11 @@ class Setting:
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
     channels_last: bool = False
+    draws_on_device: bool = False  # Faster, but then the values differ from the CPU's.
 
     def noise(self, shape: Sequence[int]) -> Tensor:
-        values = torch.randn(tuple(shape), device=self.device).to(self.dtype)
+        values = torch.randn(tuple(shape), device=self.device if self.draws_on_device else "cpu")
+        values = values.to(self.device, self.dtype)
         return (
             values.contiguous(memory_format=torch.channels_last) if self.channels_last and len(shape) == 4 else values
         )
