@@ -72,11 +72,13 @@ set and interface. {sweep}
 CUDA = """\
 ## CUDA
 
-Measured on {cuda}, with torch {torch}, by `regionops bench --device cuda`. A *call* is one of ten in a row, and includes
-the host's part. That is about 20 µs for a forward and 100 µs for a backward through autograd, so a short call waits for the
-host. *Kernels* is the time that the GPU is busy, by the profiler, and *of floor* is the floor's share of that. A target
-is a speed-up of the call over stock. Our gradients are the same on every run; those of torchvision, ATen's bicubic
-and the baselines are not.
+Measured on {cuda}, with torch {torch}, by `regionops bench --device cuda`.
+
+- A *call* is one of ten in a row, and includes the host's part. Short calls wait for the host, most of all a backward
+  through autograd.
+- *Kernels* is the time that the GPU is busy, by the profiler, and *of floor* is the floor's share of that.
+- A target is a speed-up of the call over stock.
+- Our gradients are the same on every run. Those of torchvision, ATen's bicubic and the baselines are not.
 
 {plain}
 

@@ -33,7 +33,7 @@ class _Configured(torch.nn.Module):
             setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name)
+        return super().__getattr__(name)  # Tells type checkers that an attribute need not be a tensor or a module.
 
     def _call(self, function: Callable[..., Any], *tensors: Any) -> Any:
         return function(*tensors, **{name: getattr(self, name) for name in self._names})

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._native import checked_on_meta
 from .forms import Form, Ints, argmax_dtype, as_list, empty, is_channels_last, layout_for, per_axis
-from .operator import Into, Linear, Maximum, Operator, WithWinners
+from .operator import Into, Linear, Maximum, Operator, WithWinners, warn_if_resized
 from .vendor import has_own
 
 Windows = tuple[Sequence[int], Sequence[int], Sequence[int], Sequence[int], bool]
@@ -168,7 +168,10 @@ def _vendor_backward(grad: Tensor, input: Tensor, windows: Windows, indices: Ten
 def _copy_into(out: Tensor, result: Tensor) -> Tensor:
     if out.dtype != result.dtype:
         raise RuntimeError(f"max_pool2d_with_indices: out must be {result.dtype} on this device, but got {out.dtype}")
-    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+    before = out.shape
+    (out if before == result.shape else out.resize_(result.shape)).copy_(result)
+    warn_if_resized(out, before)
+    return out
 
 
 def _compact_dtype(kernel_size: Sequence[int]) -> torch.dtype:

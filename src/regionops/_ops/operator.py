@@ -78,6 +78,11 @@ class Operator:
             return self._run(*args)
 
 
+def warn_if_resized(out: Tensor, before: torch.Size) -> None:
+    if out.shape != before and before.numel() > 0:
+        warnings.warn(f"An output with elements was resized from {list(before)} to {list(out.shape)}", stacklevel=3)
+
+
 class Into(Operator):
     """Writes its last `outputs` arguments."""
 
@@ -101,13 +106,10 @@ class Into(Operator):
 
     def compute(self, *args: Any) -> None:
         # Here, as a warning from C++ does not reach Python in every version of torch.
-        before = [(out, out.shape) for out in args[-self._outputs :] if out.numel() > 0]
+        before = [(out, out.shape) for out in args[-self._outputs :]]
         super().compute(*args)
         for out, shape in before:
-            if out.shape != shape:
-                warnings.warn(
-                    f"An output with elements was resized from {list(shape)} to {list(out.shape)}", stacklevel=2
-                )
+            warn_if_resized(out, shape)
 
 
 class Linear(Operator):
