@@ -6,6 +6,7 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 
 #include "core/reduction.h"
 #include "cuda/channels.h"
