@@ -158,6 +158,8 @@ def test_vendor_pooling_gets_its_own_mask_back(vendor, shape):
     assert_same(regionops.max_pool2d_with_indices_backward(values, x, *windows, mask, out=out), expected)
     assert_same(gradient(lambda x: regionops.max_pool2d(x, *windows), x, values), expected)
     assert vendor == ["pool", "unpool"] * 2
+    with pytest.warns(UserWarning, match=r"was resized from \[5\]"):
+        assert_same(regionops.max_pool2d_with_indices_backward(values, x, *windows, mask, out=noise(5)), expected)
     with pytest.raises(RuntimeError, match="grad_output must have shape"):
         regionops.max_pool2d_with_indices_backward(x, x, *windows, mask)
     with pytest.raises(RuntimeError, match="padding must be at most half"):
