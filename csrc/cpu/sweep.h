@@ -45,6 +45,7 @@ struct Sweep {
   std::function<Visit()> make_visitor;  // Called once on each thread.
   int64_t parts = 1;                    // The channels are this many equal groups, visited together.
   int64_t vectors = 1;                  // How many vectors of channels the kernel likes to have at once.
+  double read_cost = 4;                 // Of a value read from a plane in place, in pixels moved to the ring.
 
   template <class T>
   void run(Direction direction) {

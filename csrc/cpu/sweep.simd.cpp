@@ -273,7 +273,8 @@ void Sweep::read() {
     if (load.footprints.empty()) return;
     const int64_t depth = lesser(vectors * kLanes<T>, round_up(channels, kLanes<T>));
     const int64_t moved = lesser(load.rows.size() * load.columns.size(), load.area * 4) * parts;
-    const bool worth_a_ring = !map.channels_last && channels >= kLanes<T> / 4 && moved <= 4 * load.reads &&
+    const bool worth_a_ring = !map.channels_last && channels >= kLanes<T> / 4 &&
+                              double(moved) <= read_cost * double(load.reads) &&
                               load.tallest * map.width * parts * depth * int64_t{sizeof(T)} <= kRingBytes;
     const int64_t block = map.channels_last ? channels : worth_a_ring ? depth : kPlanesAtOnce;
     const int64_t blocks = ceil_div(channels, block), count = std::ssize(load.footprints);

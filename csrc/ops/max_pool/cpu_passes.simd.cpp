@@ -33,10 +33,10 @@ struct Walk {
   }
 };
 
-// Scans `across` on each step of `down`.
+// Scans `across` on each step of `down`. `ahead` is stepped as often: longer bursts of prefetches are slower.
 template <Labels Mode, class T, class S, class D, class I, class Group>
 INLINE void reduce_window(const Walk down, const Walk across, const S* from, const T* from_labels, D* to,
-                          I* to_labels, Group group) {
+                          I* to_labels, Group group, Lookaheads* ahead = nullptr) {
   Values<Group> best, winner;
   const auto label_at = [&](int64_t at, int64_t number, int u) INLINE_LAMBDA {
     if constexpr (Mode != Labels::finish) return Vec<T>(label<T>(number));
@@ -51,6 +51,7 @@ INLINE void reduce_window(const Walk down, const Walk across, const S* from, con
     }
   });
   for (int64_t i = 0, skipped = 1; i < down.count; ++i, skipped = 0) {
+    if (ahead != nullptr) ahead->input.step();
     int64_t at = down.at + i * down.step + across.at + skipped * across.step;
     int64_t number = down.number + i * down.number_step + across.number + skipped * across.number_step;
     for (int64_t left = across.count - skipped; left > 0;
@@ -94,7 +95,7 @@ void reduce_whole(const Pass down, const Pass across, int64_t depth, const Matri
   constexpr int64_t kRunBytes = 32 << 10;  // Of one row of the source, fetched together.
   const int64_t run =
       ceil_div(across.axis.outputs, ceil_div(across.axis.inputs * depth * int64_t{sizeof(S)}, kRunBytes));
-  const int64_t steps = run * ceil_div(depth, kVectors * kLanes<T>);
+  const int64_t steps = run * down.axis.kernel * ceil_div(depth, kVectors * kLanes<T>);
   for (int64_t oy = down.outputs.begin; oy < down.outputs.end; ++oy) {
     const Walk rows(down, oy, from.pitch);
     const int64_t row = (oy - down.outputs.begin) * to.values.pitch;
@@ -103,11 +104,10 @@ void reduce_whole(const Pass down, const Pass across, int64_t depth, const Matri
         expect_after(down, across, oy, {ox, expected += run}, depth, from, steps);
       const Walk columns(across, ox, depth);
       cover<T, kVectors>(depth, [&](auto group) INLINE_LAMBDA {
-        if (down.ahead != nullptr) down.ahead->input.step();
         if constexpr (std::is_same_v<decltype(group), Whole<T, decltype(group)::kCount>>) {
           reduce_window<Mode, T>(
               rows, columns, from.as<const S>(), nullptr, to.values.as<S>() + row + ox * depth,
-              Mode == Labels::none ? nullptr : to.labels.as<I>() + row + ox * depth, group);
+              Mode == Labels::none ? nullptr : to.labels.as<I>() + row + ox * depth, group, down.ahead);
         }
       });
     }

@@ -156,6 +156,7 @@ class BoxPooler {
 void pool_separably(const RoiPooling& job, Direction direction) {
   dispatch_real(job.pooled.dtype, [&]<class T>() {
     Sweep sweep{job.maps, job.pooled, {}, job.pooled.height};
+    sweep.read_cost = 1.25;  // Rows are read in vectors.
     const Plan<T> plan(job, direction, sweep.footprints);
     sweep.make_visitor = [&]() -> Sweep::Visit {
       const auto pass = direction == Direction::forward ? &BoxPooler<T>::forward : &BoxPooler<T>::backward;
