@@ -83,7 +83,7 @@ def samples():
     yield roipoint("small", 3, 20, 2, 4, "small", extent=1.0)
     yield roipoint("repeats", 5, 300, 14, 64, **OPENPCDET)
     yield roipoint("truncates", 5, 3000, 1, 20)
-    yield roipoint("no-points", 2, 0, 3, 4)
+    yield roipoint("no-points", 2, 0, 30, 4)
     yield roipoint("busy", 20, 5000, 30, 128, "large")
 
 

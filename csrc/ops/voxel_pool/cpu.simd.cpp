@@ -160,7 +160,7 @@ template <class S>
 void copy_rows(const VoxelPooling job, Range rows) {
   const int64_t bytes = job.channels * int64_t{sizeof(S)};
   for (int64_t m = rows.begin; m < rows.end; ++m) {
-    prefetch(later_features<S>(job, m), job.channels);
+    if (job.point_count > 0) prefetch(later_features<S>(job, m), job.channels);
     char* row = job.pooled.as<char>() + m * bytes;
     job.points[m] < 0 ? std::memset(row, 0, bytes)
                       : std::memcpy(row, job.features.as<const char>() + job.points[m] * bytes, bytes);
