@@ -72,7 +72,8 @@ set and interface. {sweep}
 CUDA = """\
 ## CUDA
 
-Measured on {cuda}, with torch {torch}, by `regionops bench --device cuda`.
+Measured on {cuda}, with torch {torch}, by `regionops bench --device cuda --peers stock`.
+`torch.compile`, matrix products and mmcv have not been timed there.
 
 - A *call* is one of ten in a row, and includes the host's part. Short calls wait for the host, most of all a backward
   through autograd.
@@ -84,7 +85,7 @@ Measured on {cuda}, with torch {torch}, by `regionops bench --device cuda`.
 
 ### Float16, channels-last
 
-With `--dtype float16 --channels-last --peers stock`. torchvision and the Border Align baseline run in float32, as under
+With `--dtype float16 --channels-last`. torchvision and the Border Align baseline run in float32, as under
 autocast.
 
 {half}
@@ -176,7 +177,6 @@ def cuda_row(result: Result) -> list[str]:
         report.figure(result.ours * 1000),
         report.figure(ratio, "x"),
         "-" if ratio is None else f"{target}x {'met' if ratio >= target else 'missed'}",
-        f"{result.fastest_peer} {report.figure(result.speed_up(result.fastest_peer), 'x')}" if result.peers else "-",
         report.figure(kernels.ours * 1000),
         report.figure(kernels.speed_up(result.stock), "x"),
         f"{result.floor / kernels.ours:.0%}",
@@ -190,7 +190,6 @@ def cuda_section(results: list[Result]) -> str:
         "call µs",
         "over stock",
         "target",
-        "over fastest peer",
         "kernels µs",
         "over stock",
         "of floor",
@@ -199,10 +198,10 @@ def cuda_section(results: list[Result]) -> str:
 
 
 def cuda_part() -> str:
-    on_gpu, count = ("--device", "cuda"), 150
+    on_gpu, count = ("--device=cuda", "--peers=stock"), 100
     plain = bench(*on_gpu, "--seconds", "0.05")
-    half = bench(*on_gpu, "--seconds", "0.05", "--dtype=float16", "--channels-last", "--peers=stock", *HALF_CASES)
-    header, *models = bench(*on_gpu, "--models", "--seconds", "2")
+    half = bench(*on_gpu, "--seconds", "0.05", "--dtype=float16", "--channels-last", *HALF_CASES)
+    header, *models = bench(*on_gpu, "--models", "--seconds", "1")
     random_cases = results_of(bench(*on_gpu, f"--sweep={count}", f"--seed={SEED}", "--seconds=0.005"))
     parts = {
         "plain": cuda_section(results_of(plain)),
