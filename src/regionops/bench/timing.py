@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
@@ -38,11 +39,13 @@ def _seconds(call: Call, device: str) -> float:
 
 def kernel_time(call: Call, repeats: int = 5) -> float:
     """Milliseconds that a CUDA device is busy for each call. A short call takes the host longer than that."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profiler:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(repeats):
             call()
         torch.cuda.synchronize()
-    return sum(event.self_device_time_total for event in profiler.key_averages()) / repeats / 1e3
+    recorded: Any = profiler.profiler
+    on_device = (event for event in recorded.kineto_results.events() if event.device_type().name == "CUDA")
+    return sum(event.duration_ns() for event in on_device) / repeats / 1e6
 
 
 @functools.cache
