@@ -43,7 +43,7 @@ struct RegionIndex {
 
   int64_t count, rows;  // No map has more rows.
   Extent* extents;
-  // If sorted: the regions' numbers, where each row of each map starts, and the most rows of any.
+  // If sorted: the regions' numbers, where each row of each map starts, and the tallest region's height.
   const uint64_t* order;
   int64_t* starts;
   int* tallest;
