@@ -158,8 +158,6 @@ def test_vendor_pooling_gets_its_own_mask_back(vendor, shape):
     assert_same(regionops.max_pool2d_with_indices_backward(values, x, *windows, mask, out=out), expected)
     assert_same(gradient(lambda x: regionops.max_pool2d(x, *windows), x, values), expected)
     assert vendor == ["pool", "unpool"] * 2
-    with pytest.warns(UserWarning, match=r"was resized from \[5\]"):
-        assert_same(regionops.max_pool2d_with_indices_backward(values, x, *windows, mask, out=noise(5)), expected)
     with pytest.raises(RuntimeError, match="grad_output must have shape"):
         regionops.max_pool2d_with_indices_backward(x, x, *windows, mask)
     with pytest.raises(RuntimeError, match="padding must be at most half"):
@@ -169,6 +167,8 @@ def test_vendor_pooling_gets_its_own_mask_back(vendor, shape):
     assert_same(taps, regionops.max_pool2d_with_indices(x.cpu(), *windows, compact=True)[1])
     assert_same(regionops.max_pool2d_with_indices_backward(values, x, *windows, taps), expected)
     assert len(vendor) == 4
+    with pytest.warns(UserWarning, match=r"was resized from \[5\]"):
+        assert_same(regionops.max_pool2d_with_indices_backward(values, x, *windows, mask, out=noise(5)), expected)
 
 
 def test_vendor_bicubic_is_used_where_it_is_right(vendor):
