@@ -64,7 +64,7 @@ test-portable: build/test-programs
 test-cuda-on-host: build/test-programs
 	$(call ON_HOST,address) $(UNDER_ASAN) $(PYTEST) -s tests/operators tests/cuda_on_host
 	$(call ON_HOST,thread) $(UNDER_TSAN) $(PYTEST) -s tests/operators/test_values.py \
-		-k "reference and float32 and (small or c17 or busy or bins) and (roi or border)"
+		-k "reference and float32 and (small or c17 or busy or bins) and not max_pool"
 
 sanitize: build/test-programs
 	$(SANITIZED) $(PYTEST) -s tests/operators

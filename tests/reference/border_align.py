@@ -9,25 +9,17 @@ def border_align(
     boxes: Tensor,
     pool_size: int,
     *,
-    running_sum: bool = False,
     coord_dtype: torch.dtype = F64,
 ) -> tuple[Tensor, Tensor]:
-    """[N, 4C, H, W] and boxes [N, K, 4] -> values and int32 argmax, both [N, C, K, 4].
-
-    ``running_sum`` reaches sample t by t additions of the step, as the peers' forward
-    kernels do, instead of one multiplication.
-    """
+    """[N, 4C, H, W] and boxes [N, K, 4] -> values and int32 argmax, both [N, C, K, 4]."""
     if input.shape[1] % 4 or pool_size < 1:
         raise ValueError("channels must be a multiple of 4 and pool_size at least 1")
     x1, y1, x2, y2 = boxes.detach().to(coord_dtype).unbind(-1)
 
     def walk(origin: Tensor, end: Tensor) -> Tensor:
-        step, stops = (end - origin) / pool_size, [origin]
-        for t in range(1, pool_size + 1):
-            stops.append(stops[-1] + step if running_sum else origin + t * step)
-        if not running_sum:
-            stops[-1] = end  # rounding must not carry the last sample past its corner
-        return torch.stack(stops, -1)
+        step = (end - origin) / pool_size
+        # Rounding must not carry the last sample past its corner.
+        return torch.stack([origin, *(origin + t * step for t in range(1, pool_size)), end], -1)
 
     sides = [(x1, y1, x2, y1), (x1, y1, x1, y2), (x2, y2, x1, y2), (x2, y2, x2, y1)]  # from, to
     batch = torch.arange(len(input), device=input.device).view(-1, 1, 1)

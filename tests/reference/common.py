@@ -34,18 +34,17 @@ def _axis_taps(u: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
     return [(low.long(), 1 - frac), ((low.long() + 1).clamp(max=size - 1), frac)]
 
 
-def sample(rows: Tensor, batch: Tensor, y: Tensor, x: Tensor, *, largest_term: bool = False) -> Tensor:
+def sample(rows: Tensor, batch: Tensor, y: Tensor, x: Tensor) -> Tensor:
     """Bilinear samples [..., C] of ``rows`` [N, H, W, C]; zero outside [-1, H] x [-1, W]."""
     n, h, w, c = rows.shape
     batch, y, x = torch.broadcast_tensors(batch, y, x)
     table = rows.view(n * h * w, c)
-    combine = torch.maximum if largest_term else torch.add
     total = None
     for iy, wy in _axis_taps(y, h):
         for ix, wx in _axis_taps(x, w):
             pixels = table.index_select(0, ((batch * h + iy) * w + ix).flatten())
             term = pixels.view(*y.shape, c) * (wy * wx)[..., None]
-            total = term if total is None else combine(total, term)
+            total = term if total is None else total + term
     assert total is not None
     live = (y >= -1) & (y <= h) & (x >= -1) & (x <= w)
     return torch.where(live[..., None], total, 0.0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .common import F64, IntArg, ints, pixel_rows, sample, skip_nan
 
-RoiMode = Literal["avg", "max", "onnx_max"]
+RoiMode = Literal["avg", "max"]
 
 
 def _bin_samples(start: Tensor, extent: Tensor, bins: int, count: int) -> Tensor:
@@ -50,7 +50,7 @@ def _pool_bins(
             cx, cy, angle = (t[k].view(-1, 1, 1, 1, 1) for t in (*pose[0].T, pose[1]))
             cos, sin = angle.cos(), angle.sin()
             y, x = y * cos - x * sin + cy, y * sin + x * cos + cx
-        values = sample(rows, batch[k].view(-1, 1, 1, 1, 1), y, x, largest_term=mode == "onnx_max")
+        values = sample(rows, batch[k].view(-1, 1, 1, 1, 1), y, x)
         values = values.flatten(3, 4)  # [k, ph, pw, gh * gw, C]
         if mode == "avg":
             pooled = values.mean(3)
@@ -95,7 +95,6 @@ def roi_align_rotated(
     aligned: bool = True,
     clockwise: bool = False,
     *,
-    degrees: bool = False,
     coord_dtype: torch.dtype = F64,
 ) -> Tensor:
     """[N, C, H, W] and rois (n, cx, cy, w, h, angle) -> [K, C, PH, PW]."""
@@ -104,7 +103,7 @@ def roi_align_rotated(
     extent = box[:, 2:4] * spatial_scale
     if not aligned:
         extent = extent.clamp(min=1)
-    angle = torch.deg2rad(box[:, 4]) if degrees else box[:, 4]
+    angle = box[:, 4]
     pose = (centre, -angle if clockwise else angle)
     return _pool_bins(input, rois[:, 0].long(), -extent / 2, extent, output_size, sampling_ratio, "avg", pose)
 
@@ -130,12 +129,6 @@ def assign_levels(
     else:
         level = k_min + torch.log2(side / finest_scale + 1e-6).floor()
     return level.floor().clamp(k_min, k_max).long() - k_min
-
-
-def infer_scales(features: Sequence[Tensor], image_shapes: Sequence[tuple[int, int]]) -> list[float]:
-    """Power-of-two scale of each feature map, from heights alone."""
-    tallest = max(h for h, _ in image_shapes)
-    return [2.0 ** round(math.log2(f.shape[-2] / tallest)) for f in features]
 
 
 def multiscale_roi_align(
