@@ -135,16 +135,13 @@ class PointIndex {
     }
     const Samples samples = scene_.point_samples;
     const int64_t sample = scene_.box_samples[r];
-    const Range own = samples.listed != nullptr ? Range{} : block_of(scene_.point_count, samples.run, sample);
     std::array<int, kChunk> inside;
     int found = 0;
     for (int i = 0; i < kChunk; ++i) inside[found] = i, found += flags[i] & int(i < count);
     for (int next = 0; next < found; ++next) {
       const int i = inside[next];
       const int64_t point = points_[first + i];
-      if (samples.listed != nullptr ? samples.listed[point] == sample : own.holds(point)) {
-        hit(point, Voxel{ix[i], iy[i], iz[i]});
-      }
+      if (samples.holds(sample, point)) hit(point, Voxel{ix[i], iy[i], iz[i]});
     }
   }
 
