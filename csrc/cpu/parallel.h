@@ -5,24 +5,28 @@
 
 #include <atomic>
 #include <cstdint>
+#include <span>
 
 #include "core/portable.h"
 
 namespace regionops {
 
-// Hands out task numbers in rising order, each to one thread.
+// Hands out each task to one thread. A thread starts on its own share, the one that an ATen operator would
+// give it, and which is therefore likely to be in its caches. Then it helps with the others.
 class TaskQueue {
  public:
-  explicit TaskQueue(int64_t tasks) : tasks_(tasks) {}
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
 
-  bool pop(int64_t& task) {
-    task = next_.fetch_add(1, std::memory_order_relaxed);
-    return task < tasks_;
-  }
+  TaskQueue(std::span<Share> shares, size_t own) : shares_(shares), current_(own), left_(shares.size()) {}
+
+  bool pop(int64_t& task);
 
  private:
-  int64_t tasks_;
-  alignas(64) std::atomic<int64_t> next_ = 0;
+  std::span<Share> shares_;
+  size_t current_, left_;
 };
 
 // How many threads are worth waking for about `work` elements read and written.
