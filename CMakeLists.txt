@@ -27,7 +27,7 @@ target_include_directories(common SYSTEM INTERFACE ${TORCH_INCLUDE})
 target_compile_options(common INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math;-Wall;-Wno-psabi>"
   $<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-bitwise-instead-of-logical>  # It is how to avoid a branch.
-  $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>)  # GCC 12 says so of its own intrinsics.
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")  # GCC 12 says so of its own intrinsics.
 
 set(STABLE_ABI TORCH_TARGET_VERSION=0x020a000000000000)
 file(GLOB OPERATORS CONFIGURE_DEPENDS csrc/ops/*/operators.cpp)

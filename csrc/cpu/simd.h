@@ -81,6 +81,13 @@ INLINE auto native_labels(Vec<T> v) {
   return std::bit_cast<Native<Label<T>, kLanes<T>>>(v);
 }
 
+template <class T>
+INLINE auto lane_numbers() {
+  Native<Label<T>, kLanes<T>> numbers;
+  for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 template <int N, class Body>
 INLINE void unrolled(Body&& body) {
   [&]<int... I>(std::integer_sequence<int, I...>)
@@ -244,6 +251,22 @@ INLINE V choose(Mask where, V then, V otherwise) {
   return std::bit_cast<V>(where ? native(then) : native(otherwise));
 }
 
+// Whether `value` takes over a running maximum.
+template <class T>
+INLINE auto beats(Vec<T> value, Vec<T> best) {
+  return (native(value) > native(best)) | (native(value) != native(value));
+}
+
+template <class T>
+INLINE Vec<T> larger(Vec<T> value, Vec<T> best) {
+#ifdef CPU_CAPABILITY_AVX512  // Two instructions for four.
+  if constexpr (std::is_same_v<T, float>) {
+    return _mm512_mask_max_ps(value, _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q), value, best);
+  }
+#endif
+  return choose(beats(value, best), value, best);
+}
+
 // Lane i of the result is lane Pattern::pick(i) of a followed by b.
 template <class Pattern, class T, int... I>
 INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...> /*lanes*/) {
@@ -252,6 +275,21 @@ INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...> /*lan
 #else
   constexpr Native<Label<T>, kLanes<T>> kPicks{Pattern::pick(I)...};
   return std::bit_cast<Vec<T>>(__builtin_shuffle(native(a), native(b), kPicks));
+#endif
+}
+
+// The same by lane numbers that are labels. One instruction on AVX-512, and slow on the baseline.
+template <class T>
+INLINE Vec<T> permute(Vec<T> a, Vec<T> b, Vec<T> picks) {
+#ifdef __clang__
+  auto result = native(a);
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    const auto pick = native_labels(picks)[lane];
+    result[lane] = native(pick < kLanes<T> ? a : b)[pick % kLanes<T>];
+  }
+  return std::bit_cast<Vec<T>>(result);
+#else
+  return std::bit_cast<Vec<T>>(__builtin_shuffle(native(a), native(b), native_labels(picks)));
 #endif
 }
 
@@ -272,6 +310,17 @@ INLINE Vec<T> load_strided(const S* from) {
                               load_strided<T, Stride / 2>(from + Stride / 2 * kLanes<T>),
                               std::make_integer_sequence<int, kLanes<T>>{});
   }
+}
+
+template <int Width, int Half>
+struct ZipLanes {
+  static constexpr int pick(int i) { return Half * Width / 2 + i / 2 + i % 2 * Width; }
+};
+
+// One half of a[0], b[0], a[1], b[1], ...
+template <int Half, class T>
+INLINE Vec<T> zip(Vec<T> a, Vec<T> b) {
+  return shuffle<ZipLanes<kLanes<T>, Half>>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
 // The two steps of a transposition, as what makes row `Row`. Each is one instruction on x86 and on Arm.

@@ -45,6 +45,9 @@ def samples():
     yield sample("many-planes", (3, 70, 6, 5), WINDOWS[0])
     for number in (0, 1, 8, 9):
         yield sample(f"tall{number}", (1, 5, 400, 45), WINDOWS[number])
+    for stride in (3, 4):  # Dilated windows that interleave, and ones that share pixels.
+        for shape in ((2, 9, 20, 23), (1, 2, 300, 290)):
+            yield sample(f"stride{stride}-dilation2-c{shape[1]}", shape, (3, stride, 1, 2, False))
     yield sample("no-images", (0, 3, 4, 4), WINDOWS[1])
     yield sample("busy", (1, 3, 230, 250), WINDOWS[0], "large")
     yield sample("busy-deep", (2, 48, 70, 30), WINDOWS[2], "large")

@@ -137,6 +137,20 @@ def test_max_pool(x, kernel, stride, padding, dilation, ceil_mode):
     check(lambda x: regionops.max_pool2d(x, *windows), lambda x: max_pool.max_pool2d_with_indices(x, *windows)[0], x)
 
 
+@seeded
+@given(images(), st.integers(2, 3), st.integers(1, 2), pairs(st.integers(0, 1)), st.booleans())
+def test_max_pool_with_the_common_windows(x, kernel, stride, padding, ceil_mode):
+    windows = kernel, stride, padding, 1, ceil_mode
+    x = x.repeat(1, 1, 3, 3) if min(x.shape[2:]) < 3 else x
+    check(lambda x: regionops.max_pool2d(x, *windows), lambda x: max_pool.max_pool2d_with_indices(x, *windows)[0], x)
+    found = []
+    for compact in (True, False):
+        values, indices = regionops.max_pool2d_with_indices(x, *windows, compact=compact)
+        grad = noise(*values.shape, dtype=x.dtype)
+        found.append(regionops.max_pool2d_with_indices_backward(grad, x, *windows, indices))
+    assert_matches(*found)
+
+
 places = st.integers(-12, 12).map(lambda n: n / 4)
 extents = st.integers(-1, 24).map(lambda n: n / 4) | st.just(1e6)
 

@@ -1,15 +1,23 @@
 // A task owns a strip of rows in a few planes and adds, in row order, the outputs whose windows reach it.
 // Rows are zeroed just before their first window, so they are still in cache.
 #include <atomic>
+#include <numeric>
 
 #include "cpu/scratch.h"
+#include "ops/max_pool/cpu_gather.h"
 #include "ops/max_pool/cpu_indices.h"
 #include "ops/max_pool/cpu_scatter.h"
 
 namespace regionops {
 namespace {
 
-constexpr int64_t kPieceNumbers = 8192;
+// Most of a sparse result is only zeroed, which is fastest in long runs that were not prefetched.
+bool is_sparse(const MaxPooling& job) { return job.input.pixels() >= 8 * job.pooled.pixels(); }
+
+// How much of the result is zeroed at a time.
+int64_t piece_numbers(const MaxPooling& job) {
+  return is_sparse(job) ? (256 << 10) / size_of(job.input.dtype) : 8 << 10;
+}
 
 // The rows of a few planes that are being added to. They are in the result itself if that holds T.
 template <class T>
@@ -122,7 +130,7 @@ class StripAdder {
     ahead_.output.clear();
     ahead_.input.set_pace(push(ahead_.input, job_.indices, next) + push(ahead_.input, job_.pooled, next),
                           steps);
-    ahead_.output.set_pace(push(ahead_.output, job_.input, rows), steps);
+    if (!is_sparse(job_)) ahead_.output.set_pace(push(ahead_.output, job_.input, rows), steps);
   }
 
   bool add(Range planes, Range chunk) {
@@ -136,19 +144,20 @@ class StripAdder {
         copy_matrix<T>(std::exchange(grads, widened), widened, planes.size(), count);
       }
     }
-    bool local = true;
+    bool regular = true;
     std::array<Scatter<T>, kPlanesAtOnce> each_plane{};
     for (int64_t p = 0; p < planes.size(); ++p) {
-      local &= decoder_.decode(planes.begin + p, chunk, pixels + p * count);
+      regular &=
+          decoder_.decode(planes.begin + p, chunk, pixels + p * count, int(rows.begin * job_.x.inputs));
       each_plane[p] = {pixels + p * count, grads.row(p).as<T>(), open_.at(p, rows.begin)};
     }
-    if constexpr (std::is_floating_point_v<T>) {
-      if (has_small_deep_windows<T>(job_)) return add_windows(job_, each_plane[0], chunk, rows, ahead_), true;
-    }
-    const Range owned{rows.begin * job_.x.inputs, rows.end * job_.x.inputs};
+    const Range reach = job_.y.reach(chunk);
+    const bool all_owned = regular && reach.begin >= rows.begin && reach.end <= rows.end;
     const bool clashed =
-        scatter(each_plane.data(), planes.size(), count, job_.input.depth(), owned, ahead_) != 0;
-    return !clashed && (local || rows.size() == job_.y.inputs);
+        (all_owned ? scatter<false, T> : scatter<true, T>)(each_plane.data(), planes.size(), count,
+                                                           job_.input.depth(), rows.size() * job_.x.inputs,
+                                                           ahead_) != 0;
+    return !clashed && (regular || job_.compact() || rows.size() == job_.y.inputs);
   }
 
   const MaxPooling& job_;
@@ -162,7 +171,8 @@ class StripAdder {
 
 // Returns whether the result is complete. With `whole_planes`, a floating T always is.
 template <class T>
-bool add_in_strips(const MaxPooling& job, const Decoder& decoder, bool whole_planes) {
+bool add_in_strips(const MaxPooling& job, bool whole_planes) {
+  const Decoder decoder(job);
   const PoolAxis& y = job.y;
   const bool shallow = job.input.depth() == 1 && job.x.kernel > 2 * job.x.stride;
   const int64_t together = shallow ? kPlanesAtOnce : 1, groups = ceil_div(job.input.planes(), together);
@@ -174,7 +184,8 @@ bool add_in_strips(const MaxPooling& job, const Decoder& decoder, bool whole_pla
     const int64_t wanted = ceil_div(tasks_for(threads_for(work)), groups),
                   most = y.inputs / greater<int64_t>(2, 8 * overlap);
     strip = round_up(ceil_div(y.inputs, clamped<int64_t>(wanted, 1, greater<int64_t>(most, 1))), y.stride);
-    const int64_t pieces = greater<int64_t>(1, job.input.pixels() * job.input.depth() / kPieceNumbers);
+    const int64_t pieces = greater<int64_t>(
+        1, job.input.pixels() * job.input.depth() * (is_sparse(job) ? together : 1) / piece_numbers(job));
     piece = round_up(ceil_div(y.outputs, pieces), decoder.rows_at_once());
   }
   const int64_t strips = ceil_div(y.inputs, strip);
@@ -191,19 +202,20 @@ bool add_in_strips(const MaxPooling& job, const Decoder& decoder, bool whole_pla
 }
 
 bool has_small_planes(const MaxPooling& job) {
-  return job.input.depth() == 1 &&
-         greater(job.input.pixels(), job.pooled.pixels()) <= kPieceNumbers / kPlanesAtOnce;
+  return job.input.depth() == 1 && job.pooled.pixels() <= 4 * kChunkNumbers &&
+         job.input.pixels() * kPlanesAtOnce <= lesser(piece_numbers(job), job.input.numel() / 16 + (8 << 10));
 }
 
-// Many are decoded, zeroed and converted as one.
+// Many are decoded, zeroed and converted as one. Returns whether the result is complete.
 template <class T>
-void add_small_planes(const MaxPooling& job) {
+bool add_small_planes(const MaxPooling& job) {
   const int64_t inputs = job.input.pixels(), outputs = job.pooled.pixels();
-  const int64_t most =
-      clamped<int64_t>(lesser(4 * kChunkNumbers / outputs, kPieceNumbers / inputs) / kPlanesAtOnce, 1, 16);
+  const int64_t most = clamped<int64_t>(
+      lesser(4 * kChunkNumbers / outputs, piece_numbers(job) / inputs) / kPlanesAtOnce, 1, 16);
   const int64_t group = lesser(most * kPlanesAtOnce, job.input.planes());
   const Decoder decoder(job, group);
-  const bool in_place = job.input.dtype == kRealDType<T>;
+  const bool in_place = size_of(job.input.dtype) == sizeof(T);
+  std::atomic<bool> complete = true;
   parallel_blocks(
       ceil_div(job.input.planes(), group), job.input.numel() + 4 * job.pooled.numel(), [&](Range block) {
         Scratch<int> pixel_memory;
@@ -216,35 +228,49 @@ void add_small_planes(const MaxPooling& job) {
           T *sums = in_place ? target.as<T>() : wide,
             *grads = in_place ? source.as<T>() : wide + group * inputs;
           std::memset(sums, 0, planes.size() * inputs * sizeof(T));
-          decoder.decode(planes.begin, {0, planes.size() * job.y.outputs}, pixels);
-          if (!in_place) copy_matrix<T>(source, tile_of(grads, 0), 1, planes.size() * outputs);
+          const bool regular = decoder.decode(planes.begin, {0, planes.size() * job.y.outputs}, pixels);
+          if constexpr (std::is_floating_point_v<T>) {
+            if (!in_place) copy_matrix<T>(source, tile_of(grads, 0), 1, planes.size() * outputs);
+          }
           for_each_run<kPlanesAtOnce>(planes.size(), [&](int64_t first, auto count) INLINE_LAMBDA {
             std::array<Scatter<T>, decltype(count)::value> each_plane;
             for (int64_t p = first; Scatter<T> & plane : each_plane)
               plane = {pixels + p * outputs, grads + p * outputs, sums + p * inputs}, ++p;
-            scatter_together<decltype(count)::value, 1>(each_plane.data(), {0, outputs}, {0, inputs});
+            constexpr int kCount = decltype(count)::value;
+            const auto add =
+                regular ? scatter_together<false, kCount, 1, T> : scatter_together<true, kCount, 1, T>;
+            if (add(each_plane.data(), {0, outputs}, inputs) != 0) complete = false;
           });
-          if (!in_place) copy_matrix<T>(tile_of(sums, 0), target, 1, planes.size() * inputs);
+          if constexpr (std::is_floating_point_v<T>) {
+            if (!in_place) copy_matrix<T>(tile_of(sums, 0), target, 1, planes.size() * inputs);
+          }
         }
       });
+  return complete;
 }
 
-bool windows_overlap(const PoolAxis& axis) { return axis.dilation * (axis.kernel - 1) >= axis.stride; }
+bool windows_overlap(const PoolAxis& axis) {
+  return axis.kernel > axis.stride / std::gcd(axis.stride, axis.dilation);
+}
 
 }  // namespace
 
 template <>
 void MaxPoolBackward::run<kBackend>() const {
-  if (check_first) for_each_chunk(*this, Decoder(*this), [](auto... /*unused*/) {});
-  if (has_small_planes(*this))
-    return dispatch_real(input.dtype, [&]<class T>() { add_small_planes<T>(*this); });
-  const Decoder decoder(*this);
-  const bool only_moves = size_of(input.dtype) == sizeof(HalfBits) && !windows_overlap(y) &&
-                          !windows_overlap(x) && !has_small_deep_windows<float>(*this);
+  const auto check_indices = [&] { for_each_chunk(*this, Decoder(*this), [](auto... /*unused*/) {}); };
+  if (check_first) check_indices();
+  if (const auto taken = gather_gradients(*this)) {
+    if (*taken != pooled.numel()) check_indices();
+    return;
+  }
+  const auto add = [&]<class T>(bool whole_planes) {
+    return has_small_planes(*this) ? add_small_planes<T>(*this) : add_in_strips<T>(*this, whole_planes);
+  };
+  const bool only_moves =
+      size_of(input.dtype) == sizeof(HalfBits) && !windows_overlap(y) && !windows_overlap(x);
   dispatch_real(input.dtype, [&]<class T>() {
-    if (only_moves ? add_in_strips<HalfBits>(*this, decoder, false) : add_in_strips<T>(*this, decoder, false))
-      return;
-    add_in_strips<T>(*this, decoder, true);
+    if (only_moves ? add.operator()<HalfBits>(false) : add.operator()<T>(false)) return;
+    add.operator()<T>(true);
   });
 }
 

@@ -75,8 +75,6 @@ bool has_separate_deep_windows(const MaxPooling& job) {
 template <class T>
 void pool_whole_windows(const MaxPooling& job) {
   const RowTiles tiles{job.input, job.pooled, job.x.outputs};
-  const bool dense =
-      job.x.stride <= job.x.kernel && job.y.dilation == 1;  // Every row that is fetched is read.
   parallel_blocks(
       job.pooled.planes() * job.y.outputs, job.input.numel() + job.pooled.numel(), [&](Range rows) {
         Lookaheads ahead;
@@ -85,7 +83,7 @@ void pool_whole_windows(const MaxPooling& job) {
           const Candidates to{RowTiles::at(job.pooled, row, 0),
                               job.indices.present() ? RowTiles::at(job.indices, row, 0) : Matrix{}};
           MaxPasses<T>::whole_windows(
-              vertical_pass(job, within, 0, dense && Lookahead::pays_for(job.input) ? &ahead : nullptr),
+              vertical_pass(job, within, 0, Lookahead::pays_for(job.input) ? &ahead : nullptr),
               horizontal_pass(job, {0, job.x.outputs}, 0), job.input.depth(),
               RowTiles::at(job.input, plane * job.y.inputs, 0), to);
         });

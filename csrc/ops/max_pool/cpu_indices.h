@@ -41,12 +41,13 @@ class Decoder {
   int64_t rows_at_once() const { return rows_; }
   int64_t start(int64_t plane, int64_t row) const { return (plane * job_.y.outputs + row) * row_size_; }
 
-  // Returns whether every pixel is within the rows that these windows reach.
-  bool decode(int64_t plane, Range rows, int* pixels) const {
-    if (!tops_.empty() && decode_taps(plane, rows, pixels)) return true;
-    if (!job_.compact() && decode_pixels(plane, rows, pixels)) return true;
-    decode_any(plane, rows, pixels);
-    return job_.compact();
+  // Returns whether every index names a pixel within the rows that these windows reach.
+  // Pixels are counted from `first`.
+  bool decode(int64_t plane, Range rows, int* pixels, int first = 0) const {
+    if (!tops_.empty() && decode_taps(plane, rows, pixels, first)) return true;
+    if (!job_.compact() && decode_pixels(plane, rows, pixels, first)) return true;
+    decode_any(plane, rows, pixels, first);
+    return false;
   }
 
  private:
@@ -55,7 +56,7 @@ class Decoder {
       std::copy_n(numbers.data(), lesser(done, std::ssize(numbers) - done), &numbers[done]);
   }
 
-  bool decode_taps(int64_t plane, Range rows, int* pixels) const {
+  bool decode_taps(int64_t plane, Range rows, int* pixels, int first) const {
     const uint8_t* taps = job_.indices.as<const uint8_t>() + start(plane, rows.begin);
     const int *tops = tops_.data(), *lefts = lefts_.data();
     const auto height = unsigned(job_.y.inputs), width = unsigned(job_.x.inputs);
@@ -65,35 +66,36 @@ class Decoder {
     const int64_t count = rows.size() * row_size_;
     using Numbers = Native<unsigned, kLanes<float>>;
     const auto numbers = [](Vec<float> v) INLINE_LAMBDA { return std::bit_cast<Numbers>(v); };
-    Numbers bad{};
+    Numbers last_row{}, last_y{}, last_x{};
     partition<float>(count, [&](auto group) INLINE_LAMBDA {
       const Numbers tap = numbers(group.get(taps, 0)), row = tap * reciprocal >> 16;
-      const Numbers y = top + numbers(group.get(tops, 0)) + row * step_y;
+      const Numbers y = (top + numbers(group.get(tops, 0)) + row * step_y) & numbers(group.live());
       const Numbers x = numbers(group.get(lefts, 0)) + (tap - row * kernel_x) * step_x;
-      const auto real = (row < kernel_y) & (y < height) & (x < width);
-      group.put(pixels, 0, std::bit_cast<Vec<float>>(real ? y * width + x : ~Numbers{}));
-      // Spare lanes have no window, and must not count.
-      bad |= real ? Numbers{} : (tap ^ UINT8_MAX) & numbers(group.live());
+      group.put(pixels, 0, std::bit_cast<Vec<float>>(y * width + x - unsigned(first)));
+      last_row = row > last_row ? row : last_row;
+      last_y = y > last_y ? y : last_y;
+      last_x = x > last_x ? x : last_x;
     });
-    unsigned any = 0;
+    const auto bad = (last_row >= kernel_y) | (last_y >= height) | (last_x >= width);
+    int any = 0;
     for (int lane = 0; lane < kLanes<float>; ++lane) any |= bad[lane];
     return any == 0;
   }
 
-  bool decode_pixels(int64_t plane, Range rows, int* pixels) const {
-    const int64_t* indices = job_.indices.as<const int64_t>() + start(plane, rows.begin);
+  bool decode_pixels(int64_t plane, Range rows, int* pixels, int first) const {
+    const uint64_t* indices = job_.indices.as<const uint64_t>() + start(plane, rows.begin);
     const int64_t count = rows.size() * row_size_;
     const Range reach = job_.y.reach(rows);
     const int64_t begin = reach.begin * job_.x.inputs, end = reach.end * job_.x.inputs;
-    int64_t stray = 0;
+    uint64_t stray = 0;
     for (int64_t i = 0; i < count; ++i) {
-      pixels[i] = int(indices[i]);
-      stray |= ((indices[i] >= begin) & (indices[i] < end)) ? 0 : ~indices[i];
+      pixels[i] = int(indices[i] - first);
+      stray |= (indices[i] - begin) | (end - 1 - indices[i]);
     }
-    return stray == 0;
+    return int64_t(stray) >= 0;
   }
 
-  void decode_any(int64_t plane, Range rows, int* pixels) const {
+  void decode_any(int64_t plane, Range rows, int* pixels, int first) const {
     const int64_t depth = job_.pooled.depth();
     dispatch_integer(job_.indices.dtype, [&]<class I>() {
       const I* indices = job_.indices.as<const I>() + start(plane, rows.begin);
@@ -104,7 +106,7 @@ class Decoder {
             const int64_t stored = argmax_value(*indices++), pixel = job_.pixel_of(stored, oy, ox);
             require(pixel >= -1, "indices must name pixels of the ", job_.y.inputs, " x ", job_.x.inputs,
                     " input, but output (", oy, ", ", ox, ") has ", stored);
-            *pixels++ = int(pixel);
+            *pixels++ = int(pixel - first);
           }
         }
       }

@@ -12,11 +12,6 @@ constexpr int kVectors = 4;
 
 enum class Labels : uint8_t { none, start, finish, whole };
 
-template <class T>
-INLINE auto beats(Vec<T> value, Vec<T> best) {
-  return (native(value) > native(best)) | (native(value) != native(value));
-}
-
 // The taps of one window that fall on real pixels.
 struct Walk {
   int64_t count = 1, at = 0, step = 0, number = 0, number_step = 0;
@@ -59,7 +54,7 @@ INLINE void reduce_window(const Walk down, const Walk across, const S* from, con
       each(group, [&](auto u) INLINE_LAMBDA {
         const Vec<T> value = group.get(from + at, u);
         const auto better = beats(value, best[u]);
-        best[u] = choose(better, value, best[u]);
+        best[u] = Mode == Labels::none ? larger(value, best[u]) : choose(better, value, best[u]);
         if constexpr (Mode != Labels::none) winner[u] = choose(better, label_at(at, number, u), winner[u]);
       });
     }
@@ -90,24 +85,40 @@ void expect_after(const Pass& down, const Pass& across, int64_t oy, Range column
                  steps);
 }
 
+// For windows that skip pixels, where whole rows would be too much.
+template <class S>
+INLINE void expect_window(const S* from, const Walk& down, const Walk& across, int64_t depth) {
+  for (int64_t i = 0; i < down.count; ++i) {
+    for (int64_t j = 0; j < across.count; ++j) {
+      const S* pixel = from + down.at + i * down.step + across.at + j * across.step;
+      for (int64_t c = 0; c < depth; c += 64 / sizeof(S)) __builtin_prefetch(pixel + c, 0, 2);
+    }
+  }
+}
+
 template <Labels Mode, class T, class S, class I>
 void reduce_whole(const Pass down, const Pass across, int64_t depth, const Matrix from, const Candidates to) {
   constexpr int64_t kRunBytes = 32 << 10;  // Of one row of the source, fetched together.
   const int64_t run =
       ceil_div(across.axis.outputs, ceil_div(across.axis.inputs * depth * int64_t{sizeof(S)}, kRunBytes));
   const int64_t steps = run * down.axis.kernel * ceil_div(depth, kVectors * kLanes<T>);
+  const bool sparse =
+      down.ahead != nullptr && (across.axis.stride > across.axis.kernel || down.axis.dilation > 1);
+  Lookaheads* const ahead = sparse ? nullptr : down.ahead;
   for (int64_t oy = down.outputs.begin; oy < down.outputs.end; ++oy) {
     const Walk rows(down, oy, from.pitch);
     const int64_t row = (oy - down.outputs.begin) * to.values.pitch;
     for (int64_t ox = 0, expected = 0; ox < across.axis.outputs; ++ox) {
-      if (down.ahead != nullptr && ox == expected)
+      if (ahead != nullptr && ox == expected)
         expect_after(down, across, oy, {ox, expected += run}, depth, from, steps);
       const Walk columns(across, ox, depth);
+      if (sparse && ox + 2 < across.axis.outputs)
+        expect_window(from.as<const S>(), rows, Walk(across, ox + 2, depth), depth);
       cover<T, kVectors>(depth, [&](auto group) INLINE_LAMBDA {
         if constexpr (std::is_same_v<decltype(group), Whole<T, decltype(group)::kCount>>) {
           reduce_window<Mode, T>(
               rows, columns, from.as<const S>(), nullptr, to.values.as<S>() + row + ox * depth,
-              Mode == Labels::none ? nullptr : to.labels.as<I>() + row + ox * depth, group, down.ahead);
+              Mode == Labels::none ? nullptr : to.labels.as<I>() + row + ox * depth, group, ahead);
         }
       });
     }
@@ -170,7 +181,8 @@ void reduce_within(const Pass pass, int64_t rows, const Candidates from, const C
               choose(on_row, load_strided<T, Stride>(source + u * from.values.pitch), lowest);
           if constexpr (Mode == Labels::start)
             winner[u] = choose(beats(value, best[u]), number(tap), winner[u]);
-          best[u] = choose(beats(value, best[u]), value, best[u]);
+          best[u] =
+              Mode == Labels::none ? larger(value, best[u]) : choose(beats(value, best[u]), value, best[u]);
         });
       }
       unrolled<kCount>([&](auto u) INLINE_LAMBDA {

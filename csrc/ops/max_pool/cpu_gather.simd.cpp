@@ -1,0 +1,224 @@
+// The backward for the common small windows. A block of stride x stride pixels visits the outputs whose
+// windows meet it, in row order, and each pixel takes the lanes whose tap names it. So the result is written
+// once, with the bits that a scatter gives.
+//
+// The windows' shape is a constant: with loops over run-time shapes, a scatter is faster.
+#include "ops/max_pool/cpu_gather.h"
+
+#include "cpu/lanes.h"
+#include "cpu/lookahead.h"
+#include "cpu/parallel.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+namespace {
+
+constexpr int64_t kShortestRow = 20;
+constexpr int64_t kSourceLead = 512,
+                  kResultLead = 1536;  // In numbers. They take a third off a large backward.
+
+// Square windows, with a padding of Lead plus some whole strides.
+template <int Kernel, int Stride, int Lead>
+struct Windows {
+  static constexpr int kKernel = Kernel, kStride = Stride;
+  // Along an axis, block q is met by kCount windows, from `first(axis) + q` on.
+  static constexpr int kBefore = (Kernel - 1 - Lead) / Stride,
+                       kCount = kBefore + 1 + (Stride - 1 + Lead) / Stride;
+
+  static bool describe(const PoolAxis& axis) {
+    return axis.kernel == Kernel && axis.stride == Stride && axis.padding % Stride == Lead &&
+           axis.dilation == 1;
+  }
+  static int64_t first(const PoolAxis& axis) { return axis.padding / Stride - kBefore; }
+  static constexpr int tap(int window, int pixel) { return pixel + Lead - Stride * (window - kBefore); }
+};
+
+template <class T>
+using Numbers = Native<Label<T>, kLanes<T>>;
+
+template <class T>
+struct Output {
+  Vec<T> grads, taps;
+};
+
+// One row of a block: its sums, and how many gradients are in each.
+template <class T, int Stride>
+struct BlockRow {
+  std::array<Vec<T>, Stride> sums, counts;
+};
+
+// `output(m, n)` gives window (m, n) of the block.
+template <class W, class T, class Fetch>
+INLINE std::array<BlockRow<T, W::kStride>, W::kStride> sum_block(Fetch&& output) {
+  std::array<BlockRow<T, W::kStride>, W::kStride> block;
+  unrolled<W::kStride * W::kStride>([&](auto p) INLINE_LAMBDA {
+    block[p / W::kStride].sums[p % W::kStride] = block[p / W::kStride].counts[p % W::kStride] = Vec<T>(0);
+  });
+  unrolled<W::kCount * W::kCount>([&](auto window) INLINE_LAMBDA {
+    constexpr int kM = decltype(window)::value / W::kCount, kN = decltype(window)::value % W::kCount;
+    const Output<T> from = output(kM, kN);
+    unrolled<W::kStride * W::kStride>([&](auto p) INLINE_LAMBDA {
+      constexpr int kY = decltype(p)::value / W::kStride, kX = decltype(p)::value % W::kStride;
+      constexpr int kI = W::tap(kM, kY), kJ = W::tap(kN, kX);
+      if constexpr (kI >= 0 && kI < W::kKernel && kJ >= 0 && kJ < W::kKernel) {
+        const auto named = native_labels(from.taps) == kI * W::kKernel + kJ;
+        Vec<T>&sum = block[kY].sums[kX], &count = block[kY].counts[kX];
+        sum = sum + choose(named, from.grads, Vec<T>(0));
+        count = choose(named, std::bit_cast<Vec<T>>(native_labels(count) + 1), count);
+      }
+    });
+  });
+  return block;
+}
+
+// One row of blocks.
+template <class W, class S, class T = Acc<S>>
+struct Strip {
+  const S* grads;
+  const uint8_t* taps;
+  S* result;
+  int64_t rows;  // Of the result.
+  std::array<int64_t, W::kCount> starts,
+      lengths;  // Of each row of outputs. One that does not exist is empty.
+};
+
+template <class W, class S, class T = Acc<S>>
+INLINE void gather_deep(const Strip<W, S>& strip, const PoolAxis& x, int64_t depth, Numbers<T>& taken) {
+  for (int64_t left = 0, window = W::first(x); left < x.inputs; left += W::kStride, ++window) {
+    partition<T>(depth, [&](auto group) INLINE_LAMBDA {
+      const auto block = sum_block<W, T>([&](int m, int n) INLINE_LAMBDA -> Output<T> {
+        const int64_t at = (window + n) * depth;
+        if (uint64_t(at) >= uint64_t(strip.lengths[m])) [[unlikely]]
+          return {Vec<T>(0), Vec<T>(label<T>(-1))};
+        if (m + 1 == W::kCount && n + 1 == W::kCount) {
+          fetch_ahead<kSourceLead>(strip.grads, strip.starts[m] + at + group.first);
+          fetch_ahead<kSourceLead>(strip.taps, strip.starts[m] + at + group.first);
+        }
+        return {group.get(strip.grads + strip.starts[m] + at, 0),
+                group.get(strip.taps + strip.starts[m] + at, 0)};
+      });
+      unrolled<W::kStride * W::kStride>([&](auto p) INLINE_LAMBDA {
+        const int y = p / W::kStride, across = p % W::kStride;
+        if (p > 0 && (y >= strip.rows || left + across >= x.inputs)) [[unlikely]]
+          return;
+        const int64_t at = (y * x.inputs + left + across) * depth;
+        fetch_ahead<kResultLead>(strip.result, at + group.first);
+        group.put(strip.result + at, 0, block[y].sums[across]);
+        taken += native_labels(block[y].counts[across]) & native_labels(group.live());
+      });
+    });
+  }
+}
+
+// Lanes outside the tensor are zero.
+template <class T, class S>
+[[gnu::noinline]] Vec<T> load_within(const S* tensor, int64_t size, int64_t at) {
+  std::array<S, kLanes<T>> lanes{};
+  for (int64_t i = greater<int64_t>(at, 0); i < lesser(at + kLanes<T>, size); ++i) lanes[i - at] = tensor[i];
+  return load<T>(lanes.data());
+}
+
+// The lanes are consecutive blocks of one channel. Those past a row of outputs are read and ignored.
+template <class W, class S, class Read, class T = Acc<S>>
+INLINE void gather_planar(const Strip<W, S>& strip, int64_t first, int64_t length, Numbers<T>& taken,
+                          Read&& read) {
+  static_assert(W::kStride == 2);
+  using Unsigned = std::make_unsigned_t<Label<T>>;
+  Numbers<T> lanes = lane_numbers<T>();
+  for (int64_t q = 0; q * W::kStride < length; q += kLanes<T>, lanes += kLanes<T>) {
+    const auto block = sum_block<W, T>([&](int m, int n) INLINE_LAMBDA -> Output<T> {
+      const int64_t shift = first + n, at = strip.starts[m] + q + shift;
+      const auto on_row =
+          std::bit_cast<Native<Unsigned, kLanes<T>>>(lanes + Label<T>(shift)) < Unsigned(strip.lengths[m]);
+      return {read(strip.grads, at), choose(on_row, read(strip.taps, at), Vec<T>(label<T>(-1)))};
+    });
+    const int64_t left = length - q * W::kStride;
+    fetch_ahead<kSourceLead>(strip.grads, strip.starts.back() + q);
+    fetch_ahead<kSourceLead>(strip.taps, strip.starts.back() + q);
+    for (int64_t i = 0; i < 4 * kLanes<T>; i += 64 / sizeof(S))
+      fetch_ahead<kResultLead>(strip.result, 4 * q + i);
+    unrolled<W::kStride>([&](auto y) INLINE_LAMBDA {
+      if (y > 0 && y >= strip.rows) [[unlikely]]
+        return;
+      const auto& [sums, counts] = block[y];
+      S* to = strip.result + y * length + q * W::kStride;
+      unrolled<W::kStride>([&](auto u) INLINE_LAMBDA {
+        const Vec<T> values = zip<decltype(u)::value>(sums[0], sums[1]);
+        if (left >= W::kStride * kLanes<T>) [[likely]] {
+          taken += native_labels(counts[u]);
+          return store(to + u * kLanes<T>, values);
+        }
+        taken +=
+            lanes * W::kStride + Label<T>(u) < Label<T>(length) ? native_labels(counts[u]) : Numbers<T>{};
+        if (left > u * kLanes<T>) store(to + u * kLanes<T>, values, lesser(left - u * kLanes<T>, kLanes<T>));
+      });
+    });
+  }
+}
+
+// `blocks` are rows of blocks, numbered through the planes.
+template <class W, class S, bool Deep, class T = Acc<S>>
+int64_t gather_strips(const MaxPooling job, Range blocks) {
+  const int64_t depth = job.input.depth(), length = job.x.inputs * depth, row_size = job.x.outputs * depth;
+  const int64_t per_plane = ceil_div(job.y.inputs, W::kStride), size = job.pooled.numel();
+  const int64_t overreach = 2 * kLanes<T>;
+  int64_t plane = blocks.begin / per_plane, q = blocks.begin % per_plane;
+  Numbers<T> taken{};
+  for (int64_t left = blocks.size(); left > 0; --left) {
+    Strip<W, S> strip{job.pooled.as<const S>(), job.indices.as<const uint8_t>(),
+                      job.input.as<S>() + (plane * job.y.inputs + q * W::kStride) * length,
+                      job.y.inputs - q * W::kStride};
+    const int64_t top = W::first(job.y) + q;
+    unrolled<W::kCount>([&](auto m) INLINE_LAMBDA {
+      strip.starts[m] = (plane * job.y.outputs + top + m) * row_size;
+      strip.lengths[m] = uint64_t(top + m) < uint64_t(job.y.outputs) ? row_size : 0;
+    });
+    if constexpr (Deep) {
+      gather_deep(strip, job.x, depth, taken);
+    } else if (strip.starts.front() >= overreach && strip.starts.back() + row_size + overreach <= size) {
+      gather_planar(strip, W::first(job.x), length, taken,
+                    [](auto* from, int64_t at) INLINE_LAMBDA { return load<T>(from + at); });
+    } else {
+      gather_planar(strip, W::first(job.x), length, taken,
+                    [&](auto* from, int64_t at) INLINE_LAMBDA { return load_within<T>(from, size, at); });
+    }
+    if (++q == per_plane) q = 0, ++plane;
+  }
+  int64_t total = 0;
+  for (int lane = 0; lane < kLanes<T>; ++lane) total += taken[lane];
+  return total;
+}
+
+template <class W>
+std::optional<int64_t> gather(const MaxPooling& job) {
+  if (!W::describe(job.y) || !W::describe(job.x)) return {};
+  return dispatch_floating(job.input.dtype, [&]<class S>() -> std::optional<int64_t> {
+    // Rows of stride 1, short rows and shallow pixels have too few gradients for each comparison.
+    auto* strips = job.input.depth() >= kLanes<Acc<S>> ? gather_strips<W, S, true> : nullptr;
+    if constexpr (W::kStride == 2) {
+      if (job.input.depth() == 1 && job.x.inputs >= kShortestRow) strips = gather_strips<W, S, false>;
+    }
+    if (strips == nullptr) return {};
+    std::atomic<int64_t> taken = 0;
+    parallel_blocks(job.input.planes() * ceil_div(job.y.inputs, W::kStride),
+                    job.input.numel() + 2 * job.pooled.numel(),
+                    [&](Range blocks) { taken += strips(job, blocks); });
+    return taken;
+  });
+}
+
+template <class... W>
+std::optional<int64_t> gather_any(const MaxPooling& job) {
+  std::optional<int64_t> taken;
+  static_cast<void>(((taken = gather<W>(job)) || ...));
+  return taken;
+}
+
+}  // namespace
+
+std::optional<int64_t> gather_gradients(const MaxPooling& job) {
+  if (job.indices.dtype != DType::uint8) return {};
+  return gather_any<Windows<2, 1, 0>, Windows<3, 1, 0>, Windows<2, 2, 0>, Windows<2, 2, 1>, Windows<3, 2, 0>,
+                    Windows<3, 2, 1>>(job);
+}
+
+}  // namespace regionops::inline CPU_CAPABILITY
