@@ -21,6 +21,19 @@ struct RowSet : Matrix {
   }
 };
 
+// `read(index)(u)` is vector u of an input.
+template <int Count, class T, class Read>
+INLINE std::array<Vec<T>, Count> weighted_sum(Taps<T> taps, Read&& read) {
+  std::array<Vec<T>, Count> sums;
+  unrolled<Count>([&](auto u) INLINE_LAMBDA { sums[u] = Vec<T>(0); });
+  for (const Tap<T>& tap : taps) {
+    const Vec<T> weight(tap.weight);
+    const auto vector = read(tap.index);
+    unrolled<Count>([&](auto u) INLINE_LAMBDA { sums[u] = multiply_add(weight, vector(u), sums[u]); });
+  }
+  return sums;
+}
+
 // The vertical passes step `ahead` once for each output.
 template <class T>
 struct BandPasses {

@@ -5,19 +5,6 @@
 namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
-// `read(index, u)` is vector u of an input.
-template <int Count, class T, class Read>
-INLINE std::array<Vec<T>, Count> weighted_sum(Taps<T> taps, Read&& read) {
-  std::array<Vec<T>, Count> sums;
-  unrolled<Count>([&](auto u) INLINE_LAMBDA { sums[u] = Vec<T>(0); });
-  for (const Tap<T>& tap : taps) {
-    const Vec<T> weight(tap.weight);
-    const auto vector = read(tap.index);
-    unrolled<Count>([&](auto u) INLINE_LAMBDA { sums[u] = multiply_add(weight, vector(u), sums[u]); });
-  }
-  return sums;
-}
-
 // `input(index)` points to the numbers of an input.
 template <class T, class Group, class Input, class D>
 INLINE void sum_group(Taps<T> taps, Group group, Input&& input, D* to) {
@@ -34,15 +21,6 @@ INLINE void sum_rows(Taps<T> taps, Group group, Input&& input, int64_t from_pitc
     return [&, from = input(index)](int u) INLINE_LAMBDA { return group.get(from + u * from_pitch, 0); };
   });
   unrolled<Count>([&](auto u) INLINE_LAMBDA { group.put(to + u * to_pitch, 0, sums[u]); });
-}
-
-template <class T, class Body>
-void dispatch_pair(const Matrix& from, const Matrix& to, Body&& body) {
-  if (to.dtype == kRealDType<T>) {
-    dispatch_storage<T>(from.dtype, [&]<class S>() { body.template operator()<S, T>(); });
-  } else {
-    dispatch_storage<T>(to.dtype, [&]<class D>() { body.template operator()<T, D>(); });
-  }
 }
 
 // `row_at(index)` points to a row.

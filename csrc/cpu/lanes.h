@@ -72,6 +72,28 @@ INLINE void each(const Group& /*group*/, Body&& body) {
   unrolled<Group::kCount>(body);
 }
 
+// One vector from each of Count rows.
+template <int Count, class Group, class S>
+INLINE std::array<typename Group::Value, Count> get_rows(Group group, const S* from, int64_t pitch) {
+  std::array<typename Group::Value, Count> rows;
+  unrolled<Count>([&](auto u) INLINE_LAMBDA { rows[u] = group.get(from + u * pitch, 0); });
+  return rows;
+}
+
+// Writes as many lanes as there is `room` for.
+template <size_t Count, class T, class D>
+INLINE void put_rows(D* to, int64_t pitch, const std::array<Vec<T>, Count>& rows, int64_t room) {
+  if (room >= kLanes<T>)
+    return unrolled<Count>([&](auto u) INLINE_LAMBDA { store(to + u * pitch, rows[u]); });
+  unrolled<Count>([&](auto u) INLINE_LAMBDA { store(to + u * pitch, rows[u], room); });
+}
+
+// Calls `body(group)` on as much of a vector as [0, length) fills.
+template <class T, class Body>
+INLINE void with_first_vector(int64_t length, Body&& body) {
+  length < kLanes<T> ? body(Part<T>{0, length}) : body(Whole<T, 1>{0, 0});
+}
+
 // Calls `body(first, count)` on runs that cover [0, items), with `count` a constant of at most Most.
 template <int Most, class Body>
 INLINE void for_each_run(int64_t items, Body&& body) {

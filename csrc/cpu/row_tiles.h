@@ -82,7 +82,7 @@ struct RowTiles {
   // Asks for the rows that follow these, to come in a step for each row of the result.
   void look_ahead(Lookaheads& ahead, Range rows, Range sources) const {
     const auto follow = [&](Lookahead& lookahead, const Image& image, Range current) {
-      constexpr int64_t kLeadBytes = 4 << 10, kMostBytes = 128 << 10;
+      constexpr int64_t kLeadBytes = 4 << 10, kMostBytes = 256 << 10;
       const int64_t row = image.width * image.depth(), row_bytes = row * size_of(image.dtype);
       if (!Lookahead::pays_for(image) || current.size() * row_bytes > kMostBytes) return;
       const int64_t first = current.end + kLeadBytes / row_bytes;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/reduction.h"
+#include "cpu/lanes.h"
 #include "cpu/sweep.h"
 #include "geometry/linear.h"
 
@@ -34,6 +35,25 @@ struct alignas(64) SampleRow {
       bottom_left[cell] = tap.bottom_left;
       bottom_right[cell] = tap.bottom_right;
     }
+  }
+
+  // Adds `grad` to the four pixels of a cell's sample, which must be inside the map.
+  template <class Group>
+  INLINE void spread(int cell, const Window& window, int64_t offset, Group group,
+                     const Values<Group>& grad) const {
+    using V = typename Group::Value;
+    const int64_t first = offset + left[cell] * window.pixel_stride,
+                  second = offset + right[cell] * window.pixel_stride;
+    const auto add_row = [&](int y, T left_weight, T right_weight) INLINE_LAMBDA {
+      if (!window.owned.holds(y)) return;
+      T* pixels = static_cast<T*>(window.rows.table[y]);
+      each(group, [&](auto u) INLINE_LAMBDA {
+        group.put(pixels + first, u, multiply_add(V(left_weight), grad[u], group.get(pixels + first, u)));
+        group.put(pixels + second, u, multiply_add(V(right_weight), grad[u], group.get(pixels + second, u)));
+      });
+    };
+    add_row(top[cell], top_left[cell], top_right[cell]);
+    add_row(bottom[cell], bottom_left[cell], bottom_right[cell]);
   }
 };
 

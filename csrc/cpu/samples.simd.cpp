@@ -51,7 +51,7 @@ INLINE void interpolate(const SampleRow<T>& row, int cell, const Window& window,
 }
 
 // `channel` is where a single number is; vectors carry their own place.
-template <Reduction How, class S, class T, class Group>
+template <Reduction How, bool Labelled, class S, class T, class Group>
 INLINE void reduce_cell(const Batch<T>& batch, const Window& window, bool first_leads, int cell,
                         int64_t channel, Group group) {
   using V = typename Group::Value;
@@ -64,7 +64,7 @@ INLINE void reduce_cell(const Batch<T>& batch, const Window& window, bool first_
   each(group, [&](auto u) INLINE_LAMBDA {
     const T start = How == Reduction::max ? -std::numeric_limits<T>::infinity() : 0;
     result[u] = sample == 0 ? V(start) : group.get(values, u);
-    if constexpr (How != Reduction::mean) {
+    if constexpr (Labelled) {
       winner[u] =
           How == Reduction::max && sample == 0 ? V(label<T>(first_leads ? 0 : -1)) : group.get(labels, u);
     }
@@ -80,7 +80,7 @@ INLINE void reduce_cell(const Batch<T>& batch, const Window& window, bool first_
       if constexpr (How == Reduction::mean) {
         result[u] = result[u] + value;
       } else if constexpr (How == Reduction::max) {
-        winner[u] = choose(native(value) > native(result[u]), number, winner[u]);
+        if constexpr (Labelled) winner[u] = choose(native(value) > native(result[u]), number, winner[u]);
         result[u] = choose(native(value) > native(result[u]), value, result[u]);
       } else {
         result[u] = choose(native_labels(winner[u]) == native_labels(number), value, result[u]);
@@ -89,11 +89,11 @@ INLINE void reduce_cell(const Batch<T>& batch, const Window& window, bool first_
   }
   each(group, [&](auto u) INLINE_LAMBDA {
     group.put(values, u, result[u]);
-    if constexpr (How == Reduction::max) group.put(labels, u, winner[u]);
+    if constexpr (How == Reduction::max && Labelled) group.put(labels, u, winner[u]);
   });
 }
 
-template <Reduction How, class S, class T>
+template <Reduction How, bool Labelled, class S, class T>
 void reduce(const Batch<T> batch, const Window window, bool first_leads) {
   const int64_t channels = window.channels.size();
   const int64_t readable = window.rows.table != nullptr ? batch.pitch : channels;  // A ring pads its pixels.
@@ -101,10 +101,10 @@ void reduce(const Batch<T> batch, const Window window, bool first_leads) {
     if (cell % kCellsPerStep == 0) window.ahead->step();
     if (window.channel_stride != 1 || readable == 1) {
       for (int64_t c = 0; c < channels; ++c)
-        reduce_cell<How, S>(batch, window, first_leads, cell, c, Single<T>{});
+        reduce_cell<How, Labelled, S>(batch, window, first_leads, cell, c, Single<T>{});
     } else {
       partition<T, kVectorsAtOnce>(readable, [&](auto group) INLINE_LAMBDA {
-        reduce_cell<How, S>(batch, window, first_leads, cell, 0, group);
+        reduce_cell<How, Labelled, S>(batch, window, first_leads, cell, 0, group);
       });
     }
   }
@@ -128,18 +128,7 @@ INLINE void spread_cells(const Batch<T>& batch, const Window& window, Group grou
               choose(native_labels(group.get(batch.labels + cell * batch.pitch, u)) == number, grad[u], V(0));
         }
       });
-      const int64_t left = row->left[cell] * window.pixel_stride,
-                    right = row->right[cell] * window.pixel_stride;
-      const auto add_row = [&](int y, T left_weight, T right_weight) INLINE_LAMBDA {
-        if (!window.owned.holds(y)) return;
-        T* pixels = static_cast<T*>(window.rows.table[y]);
-        each(group, [&](auto u) INLINE_LAMBDA {
-          group.put(pixels + left, u, multiply_add(V(left_weight), grad[u], group.get(pixels + left, u)));
-          group.put(pixels + right, u, multiply_add(V(right_weight), grad[u], group.get(pixels + right, u)));
-        });
-      };
-      add_row(row->top[cell], row->top_left[cell], row->top_right[cell]);
-      add_row(row->bottom[cell], row->bottom_left[cell], row->bottom_right[cell]);
+      row->spread(cell, window, 0, group, grad);
     }
   }
 }
@@ -153,7 +142,7 @@ void spread(const Batch<T> batch, const Window window) {
 
 template <class T, class Update>
 INLINE void update_all(T* values, int64_t count, Update&& update) {
-  for (int64_t i = 0; i < count; i += kLanes<T>) store(values + i, update(load<T>(values + i), i));
+  for (int64_t i = 0; i < count; i += kLanes<T>) store(values + i, update(load<T>(values + i)));
 }
 
 }  // namespace
@@ -169,17 +158,19 @@ void SamplePooler<T>::forward(const CellGroup<T>& group, const Window& window) {
   if (how == Reduction::select) read_patch(pooled_.argmax, patch, labels, pitch);
   for_each_batch(group, parts_, values, labels, pitch, rows_, [&](const Batch<T>& batch) {
     dispatch_storage<T>(window.rows.dtype, [&]<class S>() {
-      if (how == Reduction::mean) return reduce<Reduction::mean, S>(batch, window, false);
-      if (how == Reduction::select) return reduce<Reduction::select, S>(batch, window, false);
-      reduce<Reduction::max, S>(batch, window, pooled_.first_sample_leads);
+      if (how == Reduction::mean) return reduce<Reduction::mean, false, S>(batch, window, false);
+      if (how == Reduction::select) return reduce<Reduction::select, true, S>(batch, window, false);
+      (pooled_.argmax.present()
+           ? reduce<Reduction::max, true, S, T>
+           : reduce<Reduction::max, false, S, T>)(batch, window, pooled_.first_sample_leads);
     });
   });
 
   if (how == Reduction::mean) {
-    update_all(values, size, [&](Vec<T> sum, int64_t /*i*/) { return sum * Vec<T>(group.weight); });
+    update_all(values, size, [&](Vec<T> sum) { return sum * Vec<T>(group.weight); });
   } else if (how == Reduction::max && !pooled_.first_sample_leads) {
-    update_all(values, size, [&](Vec<T> best, int64_t i) {
-      return choose(native_labels(load<T>(labels + i)) < 0, Vec<T>(0), best);
+    update_all(values, size, [&](Vec<T> best) {
+      return choose(native(best) > -std::numeric_limits<T>::infinity(), best, Vec<T>(0));
     });
   }
   write_patch(pooled_.values, patch, values, pitch);
@@ -198,7 +189,7 @@ void SamplePooler<T>::backward(const CellGroup<T>& group, const Window& window) 
   if (selected) {
     read_patch(pooled_.argmax, patch, labels, pitch);
   } else {
-    update_all(values, size, [&](Vec<T> grad, int64_t /*i*/) { return grad * Vec<T>(group.weight); });
+    update_all(values, size, [&](Vec<T> grad) { return grad * Vec<T>(group.weight); });
   }
   for_each_batch(group, parts_, values, labels, pitch, rows_, [&](const Batch<T>& batch) {
     selected ? spread<true>(batch, window) : spread<false>(batch, window);

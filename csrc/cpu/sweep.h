@@ -45,7 +45,11 @@ struct Sweep {
   std::function<Visit()> make_visitor;  // Called once on each thread.
   int64_t parts = 1;                    // The channels are this many equal groups, visited together.
   int64_t vectors = 1;                  // How many vectors of channels the kernel likes to have at once.
-  double read_cost = 4;                 // Of a value read from a plane in place, in pixels moved to the ring.
+  int64_t single_planes = 0;  // Going backward, the kernel likes up to this many channels one by one.
+  bool planar = false;  // The kernel reads NCHW in place, kPlanarChannels at a time, however busy the map is.
+  double read_cost = 4;  // Of a value read from a plane in place, in pixels moved to the ring.
+
+  static constexpr int64_t kPlanarChannels = 8;
 
   template <class T>
   void run(Direction direction) {

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kRingBytes =
     16 << 20;  // For each thread. Taller regions are read in place, or added in strips.
-constexpr int64_t kRowsAhead = 2;
+constexpr int64_t kRowsAhead = 3;
 constexpr int64_t kPlanesAtOnce = 16;        // When reading NCHW in place.
 constexpr int64_t kChannelsLastBytes = 256;  // Of each pixel, when accumulating a channels-last map.
 
@@ -22,6 +22,7 @@ struct Task {
   Footprints footprints;
   Range channels, rows;
   int64_t depth;  // Of the ring; 0 to read in place.
+  bool streams;   // Whether its rows are used densely enough to be fetched as they come up.
 };
 
 // The footprints on one image of one level.
@@ -71,23 +72,14 @@ class Ring {
  public:
   void start(const Task& task, const Sweep& sweep) {
     const int64_t parts = sweep.parts;
+    const bool same_rows = task.footprints.data() == task_.footprints.data() &&
+                           task.footprints.size() == task_.footprints.size() &&
+                           task.rows.begin == task_.rows.begin && task.rows.end == task_.rows.end &&
+                           task.map == task_.map;
     task_ = task;
     parts_ = parts;
     part_channels_ = task.map->channels / parts;
-    live_ = {};
-    tallest_ = 0;
-    for (const Footprint& footprint : task.footprints) {
-      live_ = live_.hull(rows_of(footprint));
-      tallest_ = greater(tallest_, rows_of(footprint).size());
-    }
-    used_.assign(live_.size(), Range{task.map->width, 0});
-    for (const Footprint& footprint : task.footprints) {
-      const Range rows = rows_of(footprint);
-      for (int64_t y = rows.begin; y < rows.end; ++y) {
-        Range& used = used_[y - live_.begin];
-        used = {lesser(used.begin, footprint.columns.begin), greater(used.end, footprint.columns.end)};
-      }
-    }
+    if (!same_rows) survey();
     // An odd number of vectors, or the pixels of a column would compete for one set of the cache.
     part_size_ = (ceil_div(task.map->width * task.depth, kLanes<T>) | 1) * kLanes<T>;
     const int64_t row_size = (parts * part_size_ / kLanes<T> | 1) * kLanes<T>;
@@ -101,7 +93,6 @@ class Ring {
     const int64_t bytes = pixels * parts * task.channels.size() * size_of(task.map->dtype);
     ahead_.input.clear();
     ahead_.input.set_pace(bytes + bytes / 4, std::ssize(task.footprints) * sweep.steps);
-    fetches_map_ = Lookahead::pays_for(*task.map);
   }
 
   Range rows_of(const Footprint& footprint) const {
@@ -112,6 +103,8 @@ class Ring {
   Range live() const { return live_; }
   int64_t tallest() const { return tallest_; }
 
+  Lookaheads& ahead() { return ahead_; }
+
   Window window() {
     return {
         {tile_of<T>(nullptr, 0), table_}, task_.depth, 1, part_size_, task_.channels, &ahead_, task_.rows};
@@ -119,6 +112,7 @@ class Ring {
 
   void load(int64_t y) {
     expect(y + kRowsAhead);
+    if (task_.depth == 0) return;
     if (task_.channels.size() < task_.depth) clear(y);
     for (int64_t part = 0; part < parts_ && !used(y).empty(); ++part) {
       read_patch(*task_.map, patch(part, y, used(y)), at(part, y), task_.depth);
@@ -150,8 +144,25 @@ class Ring {
   }
 
  private:
+  void survey() {
+    live_ = {};
+    tallest_ = 0;
+    for (const Footprint& footprint : task_.footprints) {
+      live_ = live_.hull(rows_of(footprint));
+      tallest_ = greater(tallest_, rows_of(footprint).size());
+    }
+    used_.assign(live_.size(), Range{task_.map->width, 0});
+    for (const Footprint& footprint : task_.footprints) {
+      const Range rows = rows_of(footprint);
+      for (int64_t y = rows.begin; y < rows.end; ++y) {
+        Range& used = used_[y - live_.begin];
+        used = {lesser(used.begin, footprint.columns.begin), greater(used.end, footprint.columns.end)};
+      }
+    }
+  }
+
   void expect(int64_t y) {
-    if (!fetches_map_ || y >= live_.end) return;
+    if (!task_.streams || y >= live_.end) return;
     for (int64_t part = 0; part < parts_; ++part) ahead_.input.push(*task_.map, patch(part, y, used(y)));
   }
 
@@ -176,7 +187,6 @@ class Ring {
   Task task_{};
   int64_t parts_ = 1, part_channels_ = 0, part_size_ = 0, tallest_ = 0;
   Lookaheads ahead_;
-  bool fetches_map_ = false;
   Range live_;
   std::vector<Range> used_;
   Scratch<T> memory_;
@@ -208,14 +218,14 @@ void visit_one(const Sweep& sweep, const Task& task, size_t i, const Window& win
 
 template <class T>
 void read_task(const Sweep& sweep, const Task& task, Ring<T>& ring, const Sweep::Visit& visit) {
-  if (task.depth == 0) {
+  if (task.depth == 0 && !task.streams) {
     Lookaheads ahead;
     const Window window = window_in_place(task, sweep.parts, ahead);
     for (size_t i = 0; i < task.footprints.size(); ++i) visit_one(sweep, task, i, window, visit);
     return;
   }
   ring.start(task, sweep);
-  const Window window = ring.window();
+  const Window window = task.depth > 0 ? ring.window() : window_in_place(task, sweep.parts, ring.ahead());
   int64_t loaded = 0;
   for (size_t i = 0; i < task.footprints.size(); ++i) {
     // Keeping the ring full paces the loads evenly.
@@ -273,10 +283,14 @@ void Sweep::read() {
     if (load.footprints.empty()) return;
     const int64_t depth = lesser(vectors * kLanes<T>, round_up(channels, kLanes<T>));
     const int64_t moved = lesser(load.rows.size() * load.columns.size(), load.area * 4) * parts;
-    const bool worth_a_ring = !map.channels_last && channels >= kLanes<T> / 4 &&
+    const bool worth_a_ring = !planar && !map.channels_last && channels >= kLanes<T> / 4 &&
                               double(moved) <= read_cost * double(load.reads) &&
                               load.tallest * map.width * parts * depth * int64_t{sizeof(T)} <= kRingBytes;
-    const int64_t block = map.channels_last ? channels : worth_a_ring ? depth : kPlanesAtOnce;
+    const int64_t block = map.channels_last ? channels
+                          : worth_a_ring    ? depth
+                          : planar          ? kPlanarChannels
+                                            : kPlanesAtOnce;
+    const bool dense = planar && load.rows.size() * load.columns.size() <= 4 * load.area;
     const int64_t blocks = ceil_div(channels, block), count = std::ssize(load.footprints);
     const int64_t run = ceil_div(count, pieces_for(threads, blocks, load.reads, all_reads));
     for (int64_t b = 0; b < blocks; ++b) {
@@ -286,7 +300,8 @@ void Sweep::read() {
                          load.footprints.subspan(first, lesser(run, count - first)),
                          block_of(channels, block, b),
                          {0, map.height},
-                         worth_a_ring ? depth : 0});
+                         worth_a_ring ? depth : 0,
+                         (worth_a_ring || dense) && Lookahead::pays_for(map)});
       }
     }
   });
@@ -302,7 +317,9 @@ void Sweep::accumulate() {
   std::vector<Task> tasks;
   for_each_map(levels, footprints, [&](const Image& map, int64_t image, const MapLoad& load) {
     const int64_t widest = map.channels_last ? kChannelsLastBytes / int64_t{sizeof(T)} : vectors * kLanes<T>;
-    const int64_t depth = channels < kLanes<T> / 4 ? 1 : lesser(widest, round_up(channels, kLanes<T>));
+    const int64_t depth = channels <= greater(kLanes<T> / 4 - 1, single_planes)
+                              ? 1
+                              : lesser(widest, round_up(channels, kLanes<T>));
     const int64_t blocks = ceil_div(channels, depth);
     const int64_t fitting =
         greater<int64_t>(1, kRingBytes / (map.width * parts * depth * int64_t{sizeof(T)}));
@@ -317,7 +334,8 @@ void Sweep::accumulate() {
                                       [&](const Footprint& footprint) { return footprint.rows.begin < y; });
         };
         const Footprints near{starts_at(rows.begin - load.tallest), starts_at(rows.end)};
-        tasks.push_back({&map, image, near, block_of(channels, depth, b), rows, depth});
+        tasks.push_back(
+            {&map, image, near, block_of(channels, depth, b), rows, depth, Lookahead::pays_for(map)});
       }
     }
   });

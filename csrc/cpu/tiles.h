@@ -18,6 +18,16 @@ Matrix tile_of(const T* data, int64_t pitch) {
   return {{const_cast<T*>(data), kRealDType<T>}, pitch};
 }
 
+// Calls `body.template operator()<S, D>()` with the floating types of two sides, one of which holds T.
+template <class T, class Body>
+void dispatch_pair(const Matrix& from, const Matrix& to, Body&& body) {
+  if (to.dtype == kRealDType<T>) {
+    dispatch_storage<T>(from.dtype, [&]<class S>() { body.template operator()<S, T>(); });
+  } else {
+    dispatch_storage<T>(to.dtype, [&]<class D>() { body.template operator()<T, D>(); });
+  }
+}
+
 // `rows` and `columns` describe `from`. One of the two sides holds T.
 template <class T>
 void copy_matrix(Matrix from, Matrix to, int64_t rows, int64_t columns);

@@ -6,7 +6,7 @@ namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
 template <class T, class Body>
-void dispatch_pair(Matrix from, Matrix to, Body&& body) {
+void dispatch_pointers(Matrix from, Matrix to, Body&& body) {
   const auto dispatch = [](DType dtype, auto&& on_type) {
     is_floating(dtype) ? dispatch_storage<T>(dtype, on_type) : dispatch_integer(dtype, on_type);
   };
@@ -102,7 +102,7 @@ void for_each_piece(const Image& image, const Patch& patch, Visit&& visit) {
 template <class T>
 void copy_matrix(Matrix from, Matrix to, int64_t rows, int64_t columns) {
   if (from.pitch == columns && to.pitch == columns) columns *= std::exchange(rows, 1);
-  dispatch_pair<T>(from, to, [&](auto* source, auto* target) {
+  dispatch_pointers<T>(from, to, [&](auto* source, auto* target) {
     copy_rows<T>(source, from.pitch, target, to.pitch, rows, columns);
   });
 }
@@ -112,7 +112,7 @@ void transpose_matrix(Matrix from, Matrix to, int64_t rows, int64_t columns) {
   if ((rows == 1 && to.pitch == 1) || (columns == 1 && from.pitch == 1)) {
     return copy_matrix<T>(from, to, 1, rows * columns);
   }
-  dispatch_pair<T>(from, to, [&](auto* source, auto* target) {
+  dispatch_pointers<T>(from, to, [&](auto* source, auto* target) {
     transpose_rows<T>(source, from.pitch, target, to.pitch, rows, columns);
   });
 }

@@ -25,6 +25,8 @@ class CubicAxis {
     }
   }
 
+  bool operator==(const CubicAxis&) const = default;
+
   HOST_DEVICE int64_t inputs() const { return inputs_; }
   HOST_DEVICE int64_t outputs() const { return outputs_; }
 

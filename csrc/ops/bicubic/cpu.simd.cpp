@@ -1,13 +1,12 @@
 // Two banded passes, on tiles that stay in cache. The horizontal pass is the dearer, so it runs where there
 // are fewer rows.
 #include "cpu/band_passes.h"
+#include "cpu/lane_band.h"
 #include "cpu/row_tiles.h"
 #include "ops/bicubic/kernels.h"
 
 namespace regionops {
 namespace {
-
-constexpr int64_t kTileBytes = 256 << 10;
 
 template <class T>
 Band<T> band_of(const CubicAxis& axis, bool transposed, std::pmr::memory_resource* memory) {
@@ -27,6 +26,12 @@ struct ColumnBlock {
   Range outputs;
   Band<T> band;
   typename Band<T>::Gathered inputs;
+  std::optional<LaneBand<T>> in_lanes;
+
+  void apply(Matrix from, int64_t rows, int64_t depth, Matrix to, Scratch<T>& scratch) const {
+    if (in_lanes) return in_lanes->apply(from, rows, to);
+    BandPasses<T>::horizontal(band, from, rows, inputs.size, depth, to, scratch);
+  }
 };
 
 template <class T>
@@ -40,19 +45,21 @@ class Resizer {
         depth_(job.from.depth()),
         vertical_first_(job.to.height <= job.from.height),
         y_(band_of<T>(job.y, job.transposed, &memory_)) {
-    const Band<T> x = band_of<T>(job.x, job.transposed, &memory_);
+    const Band<T> x =
+        job.x == job.y ? y_.slice({0, y_.outputs()}) : band_of<T>(job.x, job.transposed, &memory_);
     const int64_t width = tiles_.tile_width;
     for (int64_t index = 0; index * width < job.to.width; ++index) {
       const Range outputs = block_of(job.to.width, width, index);
       Band<T> band = x.slice(outputs);
       auto inputs = band.compact(vertical_first_ ? Passes::cheap_gap(depth_) : job.from.width);
-      blocks_.push_back({outputs, std::move(band), std::move(inputs)});
+      // What turning the rows would cost.
+      constexpr int64_t kStepCost = kBackend == Backend::avx512 ? 1 : 3;
+      const int64_t steps =
+          (5 * (inputs.size + outputs.size()) + 2 * band.tap_count()) * depth_ / (kLanes<T> * kStepCost) + 8;
+      auto in_lanes = LaneBand<T>::of(band, inputs.size, depth_, steps, &memory_);
+      blocks_.push_back({outputs, std::move(band), std::move(inputs), std::move(in_lanes)});
     }
-    if (depth_ < kLanes<T>) {
-      tiles_.tile_rows = Passes::kTurnedRows;
-    } else if (!vertical_first_) {
-      tiles_.tile_rows = clamped<int64_t>(kTileBytes / (width * depth_ * int64_t{sizeof(T)}), 12, 32);
-    }
+    tiles_.tile_rows = tile_rows();
   }
 
   void run() const {
@@ -68,6 +75,20 @@ class Resizer {
   }
 
  private:
+  // A vertical pass that comes second needs some rows of the tile before, which are computed again.
+  int64_t tile_rows() const {
+    constexpr int64_t kNearBytes = 12 << 10, kFarBytes = 256 << 10;
+    const ColumnBlock<T>& block = blocks_[0];
+    const int64_t row_bytes =
+        (vertical_first_ ? block.inputs.size : block.outputs.size()) * depth_ * sizeof(T);
+    if (block.in_lanes) {
+      const int64_t rows = clamped<int64_t>(kNearBytes / row_bytes, vertical_first_ ? 1 : 32, 128);
+      return round_up(rows, LaneBand<T>::kRowsAtOnce);
+    }
+    if (depth_ < kLanes<T>) return Passes::kTurnedRows;
+    return vertical_first_ ? 1 : clamped<int64_t>(kFarBytes / row_bytes, 12, 32);
+  }
+
   void shrink(Range rows, const ColumnBlock<T>& block, Workspace& workspace) const {
     const Image &from = tiles_.from, &to = tiles_.to;
     const int64_t pitch = round_up(block.inputs.size * depth_, kLanes<T>);
@@ -76,8 +97,8 @@ class Resizer {
       Passes::vertical(y_, within, {RowTiles::at(from, plane * from.height, 0)}, block.inputs.runs, depth_,
                        tile.row(plane * to.height + within.begin - rows.begin), workspace.ahead);
     });
-    Passes::horizontal(block.band, tile, rows.size(), block.inputs.size, depth_,
-                       RowTiles::at(to, rows.begin, block.outputs.begin), workspace.turned);
+    block.apply(tile, rows.size(), depth_, RowTiles::at(to, rows.begin, block.outputs.begin),
+                workspace.turned);
   }
 
   void grow(Range rows, Range sources, const ColumnBlock<T>& block, Workspace& workspace) const {
@@ -85,8 +106,7 @@ class Resizer {
     const int64_t pitch = round_up(block.outputs.size() * depth_, kLanes<T>);
     const Matrix tile = tile_of(workspace.tile.get(sources.size() * pitch), pitch);
     const int64_t left = block.inputs.runs.empty() ? 0 : block.inputs.runs[0].begin;
-    Passes::horizontal(block.band, RowTiles::at(from, sources.begin, left), sources.size(), block.inputs.size,
-                       depth_, tile, workspace.turned);
+    block.apply(RowTiles::at(from, sources.begin, left), sources.size(), depth_, tile, workspace.turned);
     const Range all{0, block.outputs.size()};
     tiles_.for_each_plane(rows, [&](int64_t plane, Range within) {
       Passes::vertical(y_, within, {tile, nullptr, sources.begin - plane * from.height}, {&all, 1}, depth_,

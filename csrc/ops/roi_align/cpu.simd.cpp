@@ -23,7 +23,9 @@ void pool(const RoiPooling& job, Direction direction) {
   check_indices(job);
   if (job.pooled.channels == 0 || (direction == Direction::forward && job.pooled.numel() == 0)) return;
   if (!job.separable()) return pool_samples(job, direction);
-  reads_little(job) ? pool_directly(job, direction) : pool_separably(job, direction);
+  const bool little = reads_little(job), long_rows = job.pooled.width > 7;
+  if (direction == Direction::forward && (!little || long_rows) && pool_planes(job)) return;
+  little ? pool_directly(job, direction) : pool_separably(job, direction);
 }
 
 }  // namespace

@@ -27,6 +27,8 @@ struct PlacedRoi {
 
 bool reads_little(const RoiPooling& job);
 void pool_directly(const RoiPooling& job, Direction direction);
+// Forward only. Returns false, having done nothing, if the others would be faster.
+bool pool_planes(const RoiPooling& job);
 void pool_separably(const RoiPooling& job, Direction direction);
 void pool_samples(const RoiPooling& job, Direction direction);
 

@@ -142,7 +142,9 @@ void backward_strip(const RoiPooling& job, const Image& map, int64_t image, Rang
   const int64_t planes = map.channels / map.depth(), length = patch.pixels.size() * map.depth();
   const Matrix target{matrix_of(map, patch), map.pixels()};
   const Matrix sums = std::is_same_v<S, T> ? target : tile_of(scratch.get(planes * length), length);
-  for (int64_t plane = 0; plane < planes; ++plane) std::memset(sums.row(plane).data, 0, length * sizeof(T));
+  const int64_t together = sums.pitch == length ? planes : 1;
+  for (int64_t plane = 0; plane < planes; plane += together)
+    std::memset(sums.row(plane).data, 0, together * length * sizeof(T));
   BinTaps<T> y(job.sampling.bins_y), x(job.sampling.bins_x);
   for (const int64_t k : boxes) {
     const PlacedRoi<G> box(job, k);

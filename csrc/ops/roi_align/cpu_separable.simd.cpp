@@ -1,17 +1,16 @@
-// The mean over upright boxes. The samples of a bin merge into one short list of weights per axis, so a box
-// is a vertical band followed by a horizontal one, whatever its sampling ratio.
-#include <deque>
-#include <mutex>
-#include <optional>
-
-#include "cpu/parallel.h"
-#include "ops/roi_align/cpu_boxes.h"
+// The mean over upright boxes, with the channels in the lanes.
+#include "ops/roi_align/cpu_plans.h"
 
 namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
 constexpr int64_t kStagingBytes = 128 << 10;  // A larger box is pooled a few rows of bins at a time.
-constexpr int64_t kPlanWork = 64;  // Planning one bin costs about as much as moving this many numbers.
+constexpr int64_t kStepsForPass = 2;
+
+// Only the vertical passes step the Lookaheads themselves.
+void before_pass(const Window& window) {
+  for (int64_t i = 0; i < kStepsForPass; ++i) window.ahead->step();
+}
 
 template <class T>
 struct BoxPlan {
@@ -20,55 +19,17 @@ struct BoxPlan {
   bool finite;
 };
 
-template <class T, class G>
-Band<T> band_of(const BinAxis<G>& axis, int bins, int size, std::pmr::memory_resource* memory) {
-  const int64_t per_bin = 2 * int64_t{axis.visited()};
-  Band<T> band(bins, lesser(bins * per_bin, size + 2 * int64_t{bins}), memory);
-  for (int bin = 0; bin < bins; ++bin) {
-    for_each_bin_tap(axis, bin, size, [&](int pixel, G weight) { band.add(pixel, T(weight)); });
-    band.end_output();
-  }
-  return band;
-}
+template <class T>
+using Plan = BoxPlans<T, BoxPlan<T>>;
 
 template <class T>
-class Plan {
- public:
-  Plan(const RoiPooling& job, Direction direction, std::vector<Footprint>& footprints)
-      : boxes_(job.pooled.batch) {
-    footprints.resize(boxes_.size());
-    const int64_t bins = job.pooled.height + job.pooled.width;
-    std::mutex arenas_mutex;
-    parallel_blocks(job.pooled.batch, job.pooled.batch * bins * kPlanWork, [&](Range block) {
-      std::unique_lock lock(arenas_mutex);
-      auto* memory = &arenas_.emplace_back(block.size() * bins * 80 + 256);
-      lock.unlock();
-      dispatch_real(job.rois.dtype, [&]<class G>() {
-        for (int64_t k = block.begin; k < block.end; ++k) footprints[k] = plan<G>(job, direction, k, memory);
-      });
-    });
-  }
-
-  const BoxPlan<T>& operator[](int64_t k) const { return *boxes_[k]; }
-
- private:
-  template <class G>
-  Footprint plan(const RoiPooling& job, Direction direction, int64_t k, std::pmr::memory_resource* memory) {
-    const PlacedRoi<G> box(job, k);
-    Band<T> y = band_of<T>(box.roi.y, job.sampling.bins_y, box.height, memory);
-    Band<T> x = band_of<T>(box.roi.x, job.sampling.bins_x, box.width, memory);
-    Footprint footprint{k, box.level, box.image, y.reach(), x.reach(), k, {0, job.pooled.pixels()}, 0};
-    if (footprint.rows.empty() || footprint.columns.empty()) footprint.rows = footprint.columns = {};
-    auto columns = x.compact(BandPasses<T>::cheap_gap(job.pooled.channels));
-    footprint.reads = y.tap_count() * columns.size + job.pooled.pixels();
-    if (direction == Direction::backward) x = x.transposed(columns.size);
-    boxes_[k].emplace(BoxPlan<T>{std::move(y), std::move(x), std::move(columns), box.roi.finite});
-    return footprint;
-  }
-
-  std::deque<std::pmr::monotonic_buffer_resource> arenas_;
-  std::vector<std::optional<BoxPlan<T>>> boxes_;
-};
+BoxPlan<T> plan_box(const Image& pooled, Direction direction, BoxBands<T>&& bands, Footprint& footprint,
+                    std::pmr::memory_resource* /*memory*/) {
+  auto columns = bands.x.compact(BandPasses<T>::cheap_gap(pooled.channels));
+  footprint.reads = bands.y.tap_count() * columns.size + pooled.pixels();
+  if (direction == Direction::backward) bands.x = bands.x.transposed(columns.size);
+  return {std::move(bands.y), std::move(bands.x), std::move(columns), bands.finite};
+}
 
 template <class T>
 class BoxPooler {
@@ -97,7 +58,9 @@ class BoxPooler {
     for_each_chunk(box, depth, [&](Range rows, T* columns, T* bins) {
       const Patch source = patch(footprint, window, rows);
       if (window.channels.size() < depth) std::fill_n(bins, source.pixels.size() * depth, T(0));
+      before_pass(window);
       read_patch(pooled_, source, bins, depth);
+      before_pass(window);
       Passes::horizontal(box.x, tile_of(bins, pooled_.width * depth), rows.size(), pooled_.width, depth,
                          tile_of(columns, pitch), turned_);
       Passes::vertical_transposed(box.y, rows, columns, pitch, box.columns.runs, depth, window.rows,
@@ -129,9 +92,11 @@ class BoxPooler {
     const int64_t depth = window.pixel_stride;
     const Matrix summed = tile_of(columns, box.columns.size * depth);
     Passes::vertical(box.y, rows, window.rows, box.columns.runs, depth, summed, *window.ahead);
+    before_pass(window);
     const bool direct = depth == pooled_.channels && (pooled_.channels_last || depth == 1);
     const Matrix result{direct ? matrix_of(pooled_, target) : tile_of(bins, 0), pooled_.width * depth};
     Passes::horizontal(box.x, summed, rows.size(), box.columns.size, depth, result, turned_);
+    before_pass(window);
     if (!direct) write_patch(pooled_, target, bins, depth);
   }
 
@@ -155,9 +120,11 @@ class BoxPooler {
 
 void pool_separably(const RoiPooling& job, Direction direction) {
   dispatch_real(job.pooled.dtype, [&]<class T>() {
-    Sweep sweep{job.maps, job.pooled, {}, job.pooled.height};
+    Sweep sweep{job.maps, job.pooled, {}, job.pooled.height + 2 * kStepsForPass};
+    // Visits to few bins are mostly overhead, but a deep ring of long rows leaves the cache.
+    sweep.vectors = job.pooled.pixels() <= 9 && job.maps[0].width <= 128 ? 4 : 1;
     sweep.read_cost = 1.25;  // Rows are read in vectors.
-    const Plan<T> plan(job, direction, sweep.footprints);
+    const Plan<T> plan(job, sweep.footprints, std::bind_front(plan_box<T>, job.pooled, direction));
     sweep.make_visitor = [&]() -> Sweep::Visit {
       const auto pass = direction == Direction::forward ? &BoxPooler<T>::forward : &BoxPooler<T>::backward;
       return std::bind_front(pass, std::make_shared<BoxPooler<T>>(job.pooled, plan));

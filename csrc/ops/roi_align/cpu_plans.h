@@ -1,0 +1,73 @@
+// The mean over upright boxes. The samples of a bin merge into one short list of weights per axis, so a box
+// is a vertical band followed by a horizontal one, whatever its sampling ratio.
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <optional>
+
+#include "cpu/parallel.h"
+#include "ops/roi_align/cpu_boxes.h"
+
+namespace regionops::inline CPU_CAPABILITY {
+
+template <class T>
+struct BoxBands {
+  Band<T> y, x;
+  bool finite;
+};
+
+// What an algorithm keeps of each box.
+template <class T, class Box>
+class BoxPlans {
+ public:
+  // `plan(BoxBands&&, Footprint&, memory)` gives a Box or none, and counts the footprint's reads.
+  template <class Plan>
+  BoxPlans(const RoiPooling& job, std::vector<Footprint>& footprints, const Plan& plan)
+      : boxes_(job.pooled.batch) {
+    constexpr int64_t kPlanWork = 64;  // Planning one bin costs about as much as moving this many numbers.
+    footprints.resize(boxes_.size());
+    const int64_t bins = job.pooled.height + job.pooled.width;
+    std::mutex arenas_mutex;
+    parallel_blocks(job.pooled.batch, job.pooled.batch * bins * kPlanWork, [&](Range block) {
+      std::unique_lock lock(arenas_mutex);
+      auto* memory = &arenas_.emplace_back(block.size() * (bins * 80 + 256));
+      lock.unlock();
+      dispatch_real(job.rois.dtype, [&]<class G>() {
+        for (int64_t k = block.begin; k < block.end; ++k) {
+          const PlacedRoi<G> box(job, k);
+          BoxBands<T> bands{band_of(box.roi.y, job.sampling.bins_y, box.height, memory),
+                            band_of(box.roi.x, job.sampling.bins_x, box.width, memory), box.roi.finite};
+          Footprint& footprint = footprints[k];
+          footprint = {k, box.level, box.image, bands.y.reach(), bands.x.reach(), k, {0, job.pooled.pixels()},
+                       0};
+          if (footprint.rows.empty() || footprint.columns.empty()) footprint.rows = footprint.columns = {};
+          if (std::optional<Box> planned = plan(std::move(bands), footprint, memory))
+            boxes_[k].emplace(std::move(*planned));
+        }
+      });
+    });
+  }
+
+  bool complete() const {
+    return std::all_of(boxes_.begin(), boxes_.end(), [](const auto& box) { return box.has_value(); });
+  }
+  const Box& operator[](int64_t k) const { return *boxes_[k]; }
+
+ private:
+  template <class G>
+  static Band<T> band_of(const BinAxis<G>& axis, int bins, int size, std::pmr::memory_resource* memory) {
+    const int64_t per_bin = 2 * int64_t{axis.visited()};
+    Band<T> band(bins, lesser(bins * per_bin, size + 2 * int64_t{bins}), memory);
+    for (int bin = 0; bin < bins; ++bin) {
+      for_each_bin_tap(axis, bin, size, [&](int pixel, G weight) { band.add(pixel, T(weight)); });
+      band.end_output();
+    }
+    return band;
+  }
+
+  std::deque<std::pmr::monotonic_buffer_resource> arenas_;
+  std::vector<std::optional<Box>> boxes_;
+};
+
+}  // namespace regionops::inline CPU_CAPABILITY
