@@ -14,7 +14,7 @@ class BorderSpreader {
   explicit BorderSpreader(const BorderPooling& job) : job_(job) {}
 
   void operator()(const Footprint& footprint, const Window& window) {
-    pitch_ = window.pixel_stride == 1 ? 1 : round_up(window.channels.size(), kLanes<T>);
+    pitch_ = round_up(window.channels.size(), kLanes<T>);
     const int64_t size = footprint.cells.size() * pitch_;
     T *grads = staging_.get(2 * size + 2 * pitch_), *labels = grads + size;
     lows_ = lows_memory_.get(pitch_);
@@ -55,8 +55,7 @@ class BorderSpreader {
       near[c] = (1 - T(tap.frac)) * grads[c];
       far[c] = T(tap.frac) * grads[c];
     };
-    if (pitch_ == 1) place(0);
-    for (int64_t first = 0; first + kLanes<T> <= pitch_; first += kLanes<T>) {
+    for (int64_t first = 0; first < pitch_; first += kLanes<T>) {
       KEEP_LOOP
       for (int64_t lane = 0; lane < kLanes<T>; ++lane) place(first + lane);
     }
@@ -72,7 +71,7 @@ class BorderSpreader {
       });
     };
     const Range walk = kAcross ? reach.columns : reach.rows;
-    if (walk.size() > lesser(kLongestWalk, 2 * window.channels.size()) || pitch_ == 1)
+    if (walk.size() > lesser(kLongestWalk, 2 * window.channels.size()))
       return one_by_one(walk, window.channels.size(), add);
     partition<T, 4>(pitch_, [&](auto group) INLINE_LAMBDA { in_lanes(walk, group, add); });
   }
@@ -123,15 +122,40 @@ class BorderSpreader {
   T *near_ = nullptr, *far_ = nullptr;
 };
 
+// With one channel in the window, the cells are in the lanes.
+template <class T, class G>
+void spread_plane(const BorderPooling& job, const Footprint& footprint, const Window& window) {
+  std::array<T, kRegionBoxes * kSides> grads, labels{};
+  const Patch patch{footprint.image, window.channels, footprint.cells};
+  read_patch(job.pooled, patch, grads.data(), 1);
+  read_patch(job.argmax, patch, labels.data(), 1);
+  for (int64_t first = 0; first < footprint.cells.size(); first += kGroupCells) {
+    const int64_t cells = lesser<int64_t>(kGroupCells, footprint.cells.size() - first),
+                  box = (footprint.cells.begin + first) / kSides;
+    const auto winner = [&](int cell) INLINE_LAMBDA { return int(native_labels(labels[first + cell])); };
+    SampleRow<T> row;
+    BorderGroup<G>(job, footprint.image, {box, box + cells / kSides}).fill(row, winner);
+    for (int cell = 0; cell < cells; ++cell) {
+      if (cell % kSides == 0) window.ahead->step();
+      if (row.top[cell] < 0 || unsigned(winner(cell)) > unsigned(job.pool_size)) continue;
+      row.spread(cell, window, cell % kSides * window.part_stride, Single<T>{}, {grads[first + cell]});
+    }
+  }
+}
+
 }  // namespace
 
 template <>
 void BorderAlignBackward::run<kBackend>() const {
   dispatch_sums_and_geometry(map.dtype, boxes.dtype, [&]<class T, class G>() {
     Sweep sweep = sweep_of<G>(*this);
+    sweep.single_planes = 4;
     sweep.make_visitor = [&]() -> Sweep::Visit {
-      return std::bind_front(&BorderSpreader<T, G>::operator(),
-                             std::make_shared<BorderSpreader<T, G>>(*this));
+      auto spreader = std::make_shared<BorderSpreader<T, G>>(*this);
+      return [&, spreader](const Footprint& footprint, const Window& window) {
+        window.pixel_stride == 1 ? spread_plane<T, G>(*this, footprint, window)
+                                 : (*spreader)(footprint, window);
+      };
     };
     sweep.accumulate<T>();
   });
