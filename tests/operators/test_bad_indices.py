@@ -6,7 +6,18 @@ import pytest
 import torch
 from backend import DEVICE, RAISES_ON_BAD_INDEX
 from catalog.point_cloud import scene
-from helpers import assert_matches, assert_same, assert_values, full, gradient, noise, on_device, ramp, tensor
+from helpers import (
+    assert_matches,
+    assert_same,
+    assert_values,
+    channels_last,
+    full,
+    gradient,
+    noise,
+    on_device,
+    ramp,
+    tensor,
+)
 from reference import max_pool
 
 import regionops
@@ -143,6 +154,24 @@ def test_pool_tap_in_the_padding():
         regionops.max_pool2d_with_indices_backward(*args)
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 7, 33), (1, 2, 7, 63), (1, 19, 7, 5)], ids=str)
+@pytest.mark.parametrize(("y", "x", "tap"), [(0, 1, 1), (1, 0, 3), (1, -1, 5), (-1, 1, 7), (1, 1, 9), (1, 1, 255)])
+def test_one_pool_tap_that_names_no_pixel(shape, y, x, tap):
+    image = noise(*shape) if shape[1] == 2 else channels_last(noise(*shape))
+    grad, taps = regionops.max_pool2d_with_indices(image, 3, 2, 1, compact=True)
+    forged, dropped = taps.clone(), grad.clone()
+    forged[0, -1, y, x], dropped[0, -1, y, x] = tap, 0
+
+    def backward(grad, taps):
+        return regionops.max_pool2d_with_indices_backward(grad, image, 3, 2, 1, 1, False, taps)
+
+    if RAISES_ON_BAD_INDEX and tap != 255:
+        with pytest.raises(RuntimeError, match=f"indices must name pixels .* has {tap}"):
+            backward(grad, forged)
+    else:
+        assert_matches(backward(grad, forged), backward(dropped, taps))
+
+
 @pytest.mark.skipif(not RAISES_ON_BAD_INDEX, reason="accelerators may skip an index outside its own window")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("side", [4, 300])
@@ -173,6 +202,14 @@ def test_forged_voxels(forged, value):
                 call()
         else:
             assert call().isfinite().all()
+
+
+@pytest.mark.skipif(not RAISES_ON_BAD_INDEX, reason="accelerators do not check the order")
+@pytest.mark.parametrize("last", [[1, 1, 0, 1], [1, 1, 0, 0], [1, 0, 1, 1], [0, 1, 1, 1], [1, 1, 1, 2], [1, 1, 1, -1]])
+def test_voxel_out_of_order_or_range(last):
+    coords = tensor([[0, 1, 1, 1], [1, 1, 0, 1], last], torch.int32)
+    with pytest.raises(RuntimeError, match="must rise and stay in range, but do not at voxel 2"):
+        ops.voxel_pool(noise(3, 4), tensor([0, 1, 2, 3], torch.int64), tensor([0, 1, 2], torch.int64), coords, [2] * 4)
 
 
 @pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a second device")

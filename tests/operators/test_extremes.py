@@ -62,6 +62,16 @@ def test_more_boxes_and_a_longer_grid_than_mmcv_takes():
     assert regionops.points_in_boxes_part(tensor([[[2 * 65999, 0, 0.5]]]), on_device(many)).item() == 65999
 
 
+def test_grid_whose_voxel_and_point_need_over_64_bits():
+    side = 2**19
+    cells = [[side - 1, 5, 7], [3, side - 2, 1], [3, 0, side - 1], [side - 1, 5, 7]]
+    pts = torch.full((1000, 3), -1e9)
+    pts[-4:] = torch.tensor(cells) + 0.5 - torch.tensor([side / 2, side / 2, 0])
+    voxels = regionops.roi_voxelize(tensor([[0, 0, 0, side, side, side, 0]]), on_device(pts), side)
+    assert voxels.coords.tolist() == [[0, *cells[i]] for i in (2, 1, 0)]
+    assert (voxels.offsets.tolist(), voxels.points.tolist()) == ([0, 1, 2, 4], [998, 997, 996, 999])
+
+
 def test_more_points_than_mmcv_takes():
     pts = torch.full((1, 2**21 + 5, 3), 9.0)
     pts[0, -1] = 0.25

@@ -7,123 +7,134 @@
 namespace regionops {
 namespace {
 
-struct Hit {
-  int64_t point;
-  uint64_t voxel;  // Packed.
-};
+int bits_for(int64_t count) { return int(std::bit_width(uint64_t(greater<int64_t>(count, 1) - 1))); }
 
-// Voxels as fields of bits, which sort as their numbers do and unpack without dividing.
-class VoxelPacking {
+// A hit is one number, whose fields of bits are x, y, z and the point. So hits sort by voxel and then by
+// point, and unpack without dividing.
+class HitPacking {
  public:
-  explicit VoxelPacking(VoxelGrid grid)
-      : x_bits_(bits_for(grid.x)), y_bits_(bits_for(grid.y)), z_bits_(bits_for(grid.z)) {}
+  HitPacking(VoxelGrid grid, int64_t points)
+      : z_from_(bits_for(points)),
+        y_from_(z_from_ + bits_for(grid.z)),
+        x_from_(y_from_ + bits_for(grid.y)),
+        bits_(x_from_ + bits_for(grid.x)) {}
 
-  int bits() const { return x_bits_ + y_bits_ + z_bits_; }
-  uint64_t pack(Voxel v) const { return (((uint64_t(v.x) << y_bits_) + v.y) << z_bits_) + v.z; }
-  Voxel unpack(uint64_t packed) const {
-    const auto field = [&](int shift, int bits) {
-      return int(packed >> shift & ((uint64_t{1} << bits) - 1));
-    };
-    return {field(y_bits_ + z_bits_, x_bits_), field(z_bits_, y_bits_), field(0, z_bits_)};
+  int bits() const { return bits_; }
+  int point_bits() const { return z_from_; }
+
+  template <class Hit>
+  INLINE Hit pack(int64_t point, Voxel v) const {
+    return Hit(v.x) << x_from_ | Hit(v.y) << y_from_ | Hit(v.z) << z_from_ | Hit(point);
   }
+  int64_t point(auto hit) const { return field(hit, 0, z_from_); }
+  Voxel voxel(auto hit) const {
+    return {int(hit >> x_from_), int(field(hit, y_from_, x_from_)), int(field(hit, z_from_, y_from_))};
+  }
+  bool same_voxel(auto a, auto b) const { return (a ^ b) >> z_from_ == 0; }
 
  private:
-  static int bits_for(int64_t cells) { return int(std::bit_width(uint64_t(cells - 1))); }
-  int x_bits_, y_bits_, z_bits_;
+  static int64_t field(auto hit, int from, int to) {
+    return int64_t(hit >> from) & ((int64_t{1} << (to - from)) - 1);
+  }
+  int z_from_, y_from_, x_from_, bits_;
 };
 
-// By voxel, then by point. A voxel mostly lies in one slot, so a stable sort by voxel leaves little to do.
-void sort_hits(std::vector<Hit>& hits, std::vector<Hit>& spare, int bits) {
+// Stable, by the bits from `low` up to `high`. The result is in place or in `memory`.
+template <class Hit>
+std::span<Hit> radix_sorted(std::span<Hit> hits, int low, int high, Scratch<Hit>& memory) {
   constexpr int kMostDigitBits = 8;
-  const int passes = int(ceil_div(bits, kMostDigitBits)),
-            digit_bits = passes > 0 ? int(ceil_div(bits, passes)) : 0;
-  spare.resize(hits.size());
-  for (int pass = 0; pass < passes; ++pass) {
-    const auto digit = [&](const Hit& hit) {
-      return hit.voxel >> (pass * digit_bits) & ((1U << digit_bits) - 1);
-    };
+  const int passes = int(ceil_div(high - low, kMostDigitBits));
+  const int digit_bits = passes > 0 ? int(ceil_div(high - low, passes)) : 0;
+  std::span<Hit> spare(memory.get(std::ssize(hits)), hits.size());
+  for (int shift = low; shift < high; shift += digit_bits) {
+    const auto digit = [&](Hit hit) { return size_t(hit >> shift) & ((1U << digit_bits) - 1); };
     std::array<int64_t, 1 << kMostDigitBits> starts;
     std::fill_n(starts.begin(), 1 << digit_bits, 0);
-    for (const Hit& hit : hits) ++starts[digit(hit)];
+    for (const Hit hit : hits) ++starts[digit(hit)];
     std::exclusive_scan(starts.begin(), starts.begin() + (1 << digit_bits), starts.begin(), int64_t{0});
-    for (const Hit& hit : hits) spare[starts[digit(hit)]++] = hit;
-    hits.swap(spare);
+    for (const Hit hit : hits) spare[starts[digit(hit)]++] = hit;
+    std::swap(hits, spare);
   }
+  return hits;
+}
+
+// A voxel mostly lies in one slot, so a stable sort by voxel leaves little to do.
+template <class Hit>
+std::span<Hit> sorted(std::span<Hit> hits, HitPacking packing, Scratch<Hit>& memory) {
+  hits = radix_sorted(hits, packing.point_bits(), packing.bits(), memory);
   for (size_t i = 1; i < hits.size(); ++i) {
-    if (!((hits[i].voxel == hits[i - 1].voxel) & (hits[i].point < hits[i - 1].point))) continue;
+    if (hits[i - 1] < hits[i]) continue;
     size_t begin = i - 1, end = i + 1;
-    while (begin > 0 && hits[begin - 1].voxel == hits[i].voxel) --begin;
-    while (end < hits.size() && hits[end].voxel == hits[i].voxel) ++end;
-    std::sort(hits.data() + begin, hits.data() + end,
-              [](const Hit& a, const Hit& b) { return a.point < b.point; });
+    while (begin > 0 && packing.same_voxel(hits[begin - 1], hits[i])) --begin;
+    while (end < hits.size() && packing.same_voxel(hits[end], hits[i])) ++end;
+    end - begin == 2 ? std::swap(hits[i - 1], hits[i]) : std::sort(hits.data() + begin, hits.data() + end);
     i = end - 1;
   }
+  return hits;
 }
 
 // The kept hits of some consecutive boxes.
+template <class Hit>
 struct Found {
   std::vector<Hit> hits;
   std::vector<int64_t> box_ends;
   int64_t voxels = 0;
 
-  void append(const std::vector<Hit>& sorted, int64_t capacity) {
-    size_t end = hits.size();
-    hits.resize(end + sorted.size());
-    int64_t rank = 0, started = 0;
-    for (size_t i = 0; i < sorted.size(); ++i) {
-      const bool continues = i > 0 && sorted[i].voxel == sorted[i - 1].voxel;
-      rank = (rank + 1) & -int64_t{continues};
-      started += !continues;
-      hits[end] = sorted[i];
-      end += rank < capacity;
+  void append(std::span<Hit> sorted, HitPacking packing, int64_t capacity) {
+    const int64_t count = std::ssize(sorted);
+    int64_t started = lesser<int64_t>(count, 1), overflows = 0;
+    for (int64_t i = 1; i < count; ++i) started += !packing.same_voxel(sorted[i], sorted[i - 1]);
+    for (int64_t i = capacity; i < count; ++i)
+      overflows += packing.same_voxel(sorted[i], sorted[i - capacity]);
+    if (overflows == 0) hits.insert(hits.end(), sorted.begin(), sorted.end());
+    for (int64_t i = 0; i < count && overflows > 0; ++i) {
+      if (i < capacity || !packing.same_voxel(sorted[i], sorted[i - capacity])) hits.push_back(sorted[i]);
     }
-    hits.resize(end);
-    box_ends.push_back(int64_t(end));
+    box_ends.push_back(std::ssize(hits));
     voxels += started;
   }
 
   // Walks backward without a branch: the last hit to write a voxel's offset is its first.
-  void write(int64_t first_box, int64_t first_voxel, int64_t first_hit, VoxelPacking packing,
+  void write(int64_t first_box, int64_t first_voxel, int64_t first_hit, HitPacking packing,
              Voxelize::Result result) const {
     int64_t row = first_voxel + voxels - 1;
+    const Hit* const all = hits.data();
     for (int64_t box = std::ssize(box_ends) - 1; box >= 0; --box) {
       const int64_t begin = box > 0 ? box_ends[box - 1] : 0;
       for (int64_t i = box_ends[box] - 1; i >= begin; --i) {
-        const Voxel voxel = packing.unpack(hits[i].voxel);
-        const std::array<int32_t, 4> coords{int32_t(first_box + box), voxel.x, voxel.y, voxel.z};
-        std::memcpy(result.coords + 4 * row, coords.data(), sizeof coords);
+        const Voxel voxel = packing.voxel(all[i]);
+        int32_t* coords = result.coords + 4 * row;
+        coords[0] = int32_t(first_box + box), coords[1] = voxel.x, coords[2] = voxel.y, coords[3] = voxel.z;
         result.offsets[row] = first_hit + i;
-        result.points[first_hit + i] = hits[i].point;
-        row -= i == begin ? 1 : int64_t{hits[i - 1].voxel != hits[i].voxel};
+        result.points[first_hit + i] = packing.point(all[i]);
+        row -= i == begin ? 1 : int64_t{!packing.same_voxel(all[i - 1], all[i])};
       }
     }
   }
 };
 
-template <class G>
-void voxelize(const Voxelize& job) {
+template <class G, class Hit>
+void voxelize(const Voxelize& job, HitPacking packing) {
   const PointIndex<G> index(job.scene);
-  const VoxelPacking packing(job.grid);
   const int64_t threads = threads_for(index.work());
   const int64_t size = greater<int64_t>(1, ceil_div(job.scene.box_count, 2 * tasks_for(threads)));
   const int64_t tasks = ceil_div(job.scene.box_count, size);
-  std::vector<Found> found(tasks);
+  std::vector<Found<Hit>> found(tasks);
   parallel_workers(tasks, threads, [&](TaskQueue& queue) {
-    std::vector<Hit> hits, spare;
+    Scratch<Hit> memory, spare;
+    const auto pack = [packing](int64_t point, Voxel voxel)
+                          INLINE_LAMBDA { return packing.pack<Hit>(point, voxel); };
     for (int64_t task = 0; queue.pop(task);) {
       const Range boxes = block_of(job.scene.box_count, size, task);
-      for (int64_t r = boxes.begin; r < boxes.end; ++r) {
-        hits.clear();
-        index.search(r, job.grid,
-                     [&](int64_t point, Voxel voxel) { hits.push_back({point, packing.pack(voxel)}); });
-        sort_hits(hits, spare, packing.bits());
-        found[task].append(hits, job.capacity);
-      }
+      Found<Hit> own;
+      for (int64_t r = boxes.begin; r < boxes.end; ++r)
+        own.append(sorted(index.search(r, job.grid, memory, pack), packing, spare), packing, job.capacity);
+      found[task] = std::move(own);
     }
   });
 
   std::vector<int64_t> voxels{0}, hits{0};
-  for (const Found& part : found) {
+  for (const Found<Hit>& part : found) {
     voxels.push_back(voxels.back() + part.voxels);
     hits.push_back(hits.back() + std::ssize(part.hits));
   }
@@ -136,15 +147,16 @@ void voxelize(const Voxelize& job) {
   });
 }
 
-// Calls `body(boxes, search)` in parallel, where `search(r, hit)` calls `hit(point)` for the points of box r.
+// Calls `body(r, its points, spare memory)` for each box, in parallel.
 template <class Body>
 void search_boxes(const Scene& scene, int64_t more_work, Body&& body) {
   dispatch_real(scene.points.dtype, [&]<class G>() {
     const PointIndex<G> index(scene);
     parallel_blocks(scene.box_count, index.work() + more_work, [&](Range boxes) {
-      body(boxes, [&](int64_t r, auto&& hit) {
-        index.search(r, {1, 1, 1}, [&](int64_t point, Voxel /*voxel*/) { hit(point); });
-      });
+      Scratch<int64_t> memory, spare;
+      for (int64_t r = boxes.begin; r < boxes.end; ++r)
+        body(r, index.search(r, {1, 1, 1}, memory, [](int64_t point, Voxel /*voxel*/) { return point; }),
+             spare);
     });
   });
 }
@@ -153,7 +165,10 @@ void search_boxes(const Scene& scene, int64_t more_work, Body&& body) {
 
 template <>
 void Voxelize::run<kBackend>() const {
-  dispatch_real(scene.points.dtype, [&]<class G>() { voxelize<G>(*this); });
+  const HitPacking packing(grid, scene.point_count);
+  dispatch_real(scene.points.dtype, [&]<class G>() {
+    packing.bits() < 64 ? voxelize<G, uint64_t>(*this, packing) : voxelize<G, __uint128_t>(*this, packing);
+  });
 }
 
 template <>
@@ -162,40 +177,32 @@ void PointsInBoxes::run<kBackend>() const {
   parallel_blocks(size, size / 4, [&](Range block) {
     std::memset(result + block.begin, all ? 0 : 0xFF, block.size() * sizeof(int32_t));
   });
-  search_boxes(scene, 0, [&](Range boxes, auto&& search) {
-    for (int64_t r = boxes.begin; r < boxes.end; ++r) {
-      const auto box = uint32_t(r % boxes_each);
-      if (all) {
-        search(r, [&](int64_t point) { result[point * boxes_each + box] = 1; });
-        continue;
+  search_boxes(scene, 0, [&](int64_t r, std::span<int64_t> points, Scratch<int64_t>& /*spare*/) {
+    const auto box = uint32_t(r % boxes_each);
+    if (all) {
+      for (const int64_t point : points) result[point * boxes_each + box] = 1;
+      return;
+    }
+    for (const int64_t point : points) {
+      std::atomic_ref lowest(reinterpret_cast<uint32_t&>(result[point]));  // Unsigned, so -1 is the highest.
+      uint32_t seen = lowest.load(std::memory_order_relaxed);
+      while (box < seen && !lowest.compare_exchange_weak(seen, box, std::memory_order_relaxed)) {
       }
-      search(r, [&](int64_t point) {
-        std::atomic_ref lowest(
-            reinterpret_cast<uint32_t&>(result[point]));  // Unsigned, so -1 is the highest.
-        uint32_t seen = lowest.load(std::memory_order_relaxed);
-        while (box < seen && !lowest.compare_exchange_weak(seen, box, std::memory_order_relaxed)) {
-        }
-      });
     }
   });
 }
 
 template <>
 void SampleBoxPoints::run<kBackend>() const {
-  const int point_bits = int(std::bit_width(uint64_t(scene.point_count)));
-  search_boxes(scene, scene.box_count * count, [&](Range boxes, auto&& search) {
-    std::vector<Hit> hits, spare;
-    for (int64_t r = boxes.begin; r < boxes.end; ++r) {
-      hits.clear();
-      search(r, [&](int64_t point) { hits.push_back({point, uint64_t(point)}); });
-      sort_hits(hits, spare, point_bits);
-      int64_t* slots = result + r * count;
-      for (int64_t slot = 0, next = 0; slot < count;
-           ++slot, next = next + 1 == std::ssize(hits) ? 0 : next + 1) {
-        slots[slot] = hits.empty() ? -1 : hits[next].point;
-      }
-    }
-  });
+  search_boxes(scene, scene.box_count * count,
+               [&](int64_t r, std::span<int64_t> points, Scratch<int64_t>& spare) {
+                 points = radix_sorted(points, 0, bits_for(scene.point_count), spare);
+                 int64_t* slots = result + r * count;
+                 slots[0] = -1;
+                 std::copy_n(points.begin(), lesser(count, std::ssize(points)), slots);
+                 for (int64_t done = greater<int64_t>(std::ssize(points), 1); done < count; done *= 2)
+                   std::copy_n(slots, lesser(done, count - done), slots + done);
+               });
 }
 
 }  // namespace regionops

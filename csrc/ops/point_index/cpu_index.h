@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "cpu/parallel.h"
@@ -23,15 +24,34 @@ class PointIndex {
   // About how many numbers a search of every box moves.
   int64_t work() const { return 16 * candidates_ + 256 * scene_.box_count; }
 
-  // Calls `hit(point, voxel)` for each point in box `r`. Within a slot, points come in rising order.
-  template <class Hit>
-  void search(int64_t r, VoxelGrid voxels, Hit&& hit) const {
-    for_each_run(r, [&](Range slots) {
+  // `key(point, voxel)` for each point in box `r`. Within a slot, points come in rising order.
+  template <class Key, class MakeKey>
+  std::span<Key> search(int64_t r, VoxelGrid voxels, Scratch<Key>& memory, MakeKey key) const {
+    Key* const keys = memory.get(candidates_of(r) + kChunk);
+    int64_t found = 0;
+    Box3d<G> box = boxes_[r];
+    for_each_run(r, [&](Range slots) INLINE_LAMBDA {
       const int64_t end = starts_[slots.end];
       for (int64_t first = starts_[slots.begin]; first < end; first += kChunk) {
-        search_chunk(r, voxels, first, lesser(kChunk, end - first), hit);
+        const G *x = &x_[first], *y = &y_[first], *z = &z_[first];
+        const int64_t* points = &points_[first];
+        const int count = int(lesser(kChunk, end - first));
+        std::array<Key, kChunk> all;
+        std::array<int, kChunk> inside;
+        KEEP_LOOP
+        for (int i = 0; i < kChunk; ++i) {
+          auto local = box.local(x[i], y[i], z[i]);
+          inside[i] = box.holds(local) & (i < count) ? 1 : 0;
+          all[i] = key(points[i], box.voxel(local, voxels));
+        }
+        if (many_samples_) {
+          const int64_t sample = scene_.box_samples[r];
+          for (int i = 0; i < count; ++i) inside[i] &= int{scene_.point_samples.holds(sample, points[i])};
+        }
+        for (int i = 0; i < kChunk; ++i) keys[found] = all[i], found += inside[i];
       }
     });
+    return {keys, size_t(found)};
   }
 
  private:
@@ -55,7 +75,7 @@ class PointIndex {
   }
 
   template <class Visit>
-  void for_each_run(int64_t r, Visit&& visit) const {
+  INLINE void for_each_run(int64_t r, Visit&& visit) const {
     if (!boxes_[r].is_void()) grid_.for_each_run(boxes_[r].bounds(), scene_.box_samples[r], visit);
   }
 
@@ -116,38 +136,20 @@ class PointIndex {
       const G* xyz = scene_.points.as<const G>() + 3 * point;
       x_[at] = xyz[0], y_[at] = xyz[1], z_[at] = xyz[2], points_[at] = point;
     });
-    for (int64_t r = 0; r < scene_.box_count; ++r) {
-      for_each_run(r, [&](Range run) { candidates_ += starts_[run.end] - starts_[run.begin]; });
-    }
+    for (int64_t r = 0; r < scene_.box_count; ++r) candidates_ += candidates_of(r);
   }
 
-  template <class Hit>
-  INLINE void search_chunk(int64_t r, VoxelGrid voxels, int64_t first, int64_t count, Hit&& hit) const {
-    Box3d<G> box = boxes_[r];
-    const G *x = &x_[first], *y = &y_[first], *z = &z_[first];
-    std::array<int, kChunk> ix, iy, iz, flags;
-    KEEP_LOOP
-    for (int i = 0; i < kChunk; ++i) {
-      auto local = box.local(x[i], y[i], z[i]);
-      Voxel voxel = box.voxel(local, voxels);
-      flags[i] = box.holds(local) ? 1 : 0;
-      ix[i] = voxel.x, iy[i] = voxel.y, iz[i] = voxel.z;
-    }
-    const Samples samples = scene_.point_samples;
-    const int64_t sample = scene_.box_samples[r];
-    std::array<int, kChunk> inside;
-    int found = 0;
-    for (int i = 0; i < kChunk; ++i) inside[found] = i, found += flags[i] & int(i < count);
-    for (int next = 0; next < found; ++next) {
-      const int i = inside[next];
-      const int64_t point = points_[first + i];
-      if (samples.holds(sample, point)) hit(point, Voxel{ix[i], iy[i], iz[i]});
-    }
+  int64_t candidates_of(int64_t r) const {
+    int64_t count = 0;
+    for_each_run(r, [&](Range run) { count += starts_[run.end] - starts_[run.begin]; });
+    return count;
   }
 
   const Scene& scene_;
   std::vector<Box3d<G>> boxes_;
   PointGrid grid_;
+  bool many_samples_ =
+      scene_.point_samples.listed != nullptr || scene_.point_samples.run < scene_.point_count;
   std::vector<int64_t> starts_, points_;
   std::vector<G> x_, y_, z_;
   int64_t candidates_ = 0;

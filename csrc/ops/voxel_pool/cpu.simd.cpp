@@ -14,18 +14,41 @@
 namespace regionops {
 namespace {
 
-constexpr int64_t kChunkBytes = 32 << 10;  // Of the output: zeroed, then filled while it is still in cache.
+constexpr int64_t kChunkBytes = 128 << 10;  // Of the output: zeroed, then filled while it is still in cache.
+
+// Whether these voxels are sound, and each comes after the one before it. In vectors, as they nearly always
+// are.
+bool are_sound(const VoxelPooling job, Range voxels) {
+  int64_t bad = 0;
+  if (const int64_t* offsets = job.offsets) {
+    for (int64_t m = voxels.begin; m < voxels.end; ++m) bad |= offsets[m] > offsets[m + 1];
+    bad |= offsets[voxels.begin] < 0 || offsets[voxels.end] > job.hits;
+  }
+  if (!job.dense) return bad == 0;
+  const auto pair = [&](int64_t m, int i) INLINE_LAMBDA {
+    uint64_t both = 0;
+    std::memcpy(&both, job.coords + 4 * m + 2 * i, sizeof both);
+    return std::rotl(both, 32);
+  };
+  for (int64_t m = voxels.begin; m < voxels.end; ++m) {
+    const uint64_t high = pair(m, 0), low = pair(m, 1);
+    bad |= ((high | low) & 0x8000000080000000) | (int64_t(high >> 32) >= job.boxes) |
+           (int64_t(high & UINT32_MAX) >= job.grid.x) | (int64_t(low >> 32) >= job.grid.y) |
+           (int64_t(low & UINT32_MAX) >= job.grid.z);
+  }
+  for (int64_t m = greater<int64_t>(voxels.begin, 1); m < voxels.end; ++m)
+    bad |= (pair(m, 0) < pair(m - 1, 0)) | ((pair(m, 0) == pair(m - 1, 0)) & (pair(m, 1) <= pair(m - 1, 1)));
+  return bad == 0;
+}
 
 void check_lists(const VoxelPooling& job) {
   require(job.offsets == nullptr || (job.offsets[0] == 0 && job.offsets[job.voxels] == job.hits),
           "offsets must run from 0 to the length of points");
-  parallel_blocks(job.voxels, 4 * (job.voxels + job.hits), [&, job](Range voxels) {
-    int64_t previous = voxels.begin > 0 && job.is_sound(voxels.begin - 1) ? job.row_of(voxels.begin - 1) : -1;
-    for (int64_t m = voxels.begin; m < voxels.end; ++m) {
-      if (!job.is_sound(m) || job.row_of(m) <= previous) {
-        fail("offsets and coords must rise and stay in range, but do not at voxel ", m);
-      }
-      previous = job.row_of(m);
+  parallel_blocks(job.voxels, job.voxels + job.hits, [&, job](Range voxels) {
+    if (!are_sound(job, voxels)) {
+      int64_t m = voxels.begin;
+      while (are_sound(job, {m, m + 1})) ++m;
+      fail("offsets and coords must rise and stay in range, but do not at voxel ", m);
     }
     const int64_t least = job.offsets != nullptr ? 0 : -1;
     const int64_t* begin = job.points + job.hits_of(voxels.begin).begin;
@@ -38,33 +61,35 @@ void check_lists(const VoxelPooling& job) {
   });
 }
 
-// The hits of some consecutive voxels, each with what it needs to know of its voxel.
+// The hits of some consecutive voxels, each with what it needs to know of its voxel. Without offsets, some
+// may have no point.
 class HitList {
  public:
   struct Entry {
-    int64_t hit, row, count;
-    bool first, last;
+    int64_t row, count;
   };
 
-  std::span<const Entry> expand(const VoxelPooling job, Range voxels) {
-    if (voxels.empty()) return {};
-    const int64_t most = job.hits_of(voxels.end - 1).end - job.hits_of(voxels.begin).begin;
-    Entry *const begin = entries_.get(most + kAlways), *end = begin;
+  void expand(const VoxelPooling job, Range voxels) {
+    const auto start = [&](int64_t m) INLINE_LAMBDA { return job.offsets != nullptr ? job.offsets[m] : m; };
+    hits_ = {start(voxels.begin), start(voxels.end)};
+    Entry* next = entries_ = memory_.get(hits_.size() + kAlways);
     for (int64_t m = voxels.begin; m < voxels.end; ++m) {
-      const Range hits = job.hits_of(m);
-      const int64_t row = job.row_of(m), count = hits.size();
-      const auto put = [&](int64_t i)
-                           INLINE_LAMBDA { end[i] = {hits.begin + i, row, count, i == 0, i == count - 1}; };
-      unrolled<kAlways>(put);
-      for (int64_t i = kAlways; i < count; ++i) put(i);
-      end += count;
+      const Entry entry{job.row_of(m), start(m + 1) - start(m)};
+      std::fill_n(next, kAlways, entry);
+      if (entry.count > kAlways) [[unlikely]]
+        std::fill_n(next, entry.count, entry);
+      next += entry.count;
     }
-    return {begin, end};
   }
 
+  Range hits() const { return hits_; }
+  std::span<const Entry> entries() const { return {entries_, size_t(hits_.size())}; }
+
  private:
-  static constexpr int kAlways = 2;
-  Scratch<Entry> entries_;
+  static constexpr int kAlways = 4;
+  Range hits_;
+  Scratch<Entry> memory_;
+  Entry* entries_ = nullptr;
 };
 
 constexpr int64_t kHitsAhead = 24;
@@ -89,15 +114,19 @@ INLINE auto all_lanes_if(bool condition) {
 }
 
 template <Reduction How, class S, class T, class Group>
-INLINE void pool_hits(const VoxelPooling job, std::span<const HitList::Entry> entries, Group group) {
+INLINE void pool_hits(const VoxelPooling job, const HitList& list, Group group) {
+  const auto entries = list.entries();
+  const Range hits = list.hits();
   const Vec<T> zero(0), lowest(-std::numeric_limits<T>::infinity());
   const int64_t channels = job.channels;
   Values<Group> running;
-  for (const HitList::Entry& entry : entries) {
-    prefetch(later_features<S>(job, entry.hit) + group.first, Group::kCount * kLanes<T>);
-    const S* features = job.features.as<const S>() + job.points[entry.hit] * channels;
+  for (int64_t hit = hits.begin, row = -1; hit < hits.end; ++hit) {
+    const HitList::Entry entry = entries[hit - hits.begin];
+    if (job.points[hit] < 0) continue;
+    prefetch(later_features<S>(job, hit) + group.first, Group::kCount * kLanes<T>);
+    const S* features = job.features.as<const S>() + job.points[hit] * channels;
     S* pooled = job.pooled.as<S>() + entry.row * channels;
-    const auto restart = all_lanes_if<T>(entry.first);
+    const auto restart = all_lanes_if<T>(std::exchange(row, entry.row) != entry.row);
     each(group, [&](auto u) INLINE_LAMBDA {
       const Vec<T> value = group.get(features, u);
       if constexpr (How == Reduction::max) {
@@ -106,9 +135,9 @@ INLINE void pool_hits(const VoxelPooling job, std::span<const HitList::Entry> en
         running[u] = choose(better, value, best);
         group.put(pooled, u, choose(native(running[u]) > native(lowest), running[u], zero));
         if (job.winners != nullptr)
-          group.put(job.winners + entry.hit * channels, u, choose(better, Vec<T>(label<T>(1)), zero));
+          group.put(job.winners + hit * channels, u, choose(better, Vec<T>(label<T>(1)), zero));
       } else if constexpr (How == Reduction::select) {
-        const auto won = native_labels(group.get(job.winners + entry.hit * channels, u)) != 0;
+        const auto won = native_labels(group.get(job.winners + hit * channels, u)) != 0;
         running[u] = choose(restart, zero, running[u]) + choose(won, value, zero);
         group.put(pooled, u, running[u]);
       } else {
@@ -120,9 +149,11 @@ INLINE void pool_hits(const VoxelPooling job, std::span<const HitList::Entry> en
   if (How != Reduction::max || job.winners == nullptr) return;
   // So far every point that led its voxel is marked. The last of them won.
   Values<Group> settled;
-  for (size_t i = entries.size(); i-- > 0;) {
-    uint8_t* marks = job.winners + entries[i].hit * channels;
-    const auto restart = all_lanes_if<T>(entries[i].last);
+  for (int64_t hit = hits.end - 1, later = -1; hit >= hits.begin; --hit) {
+    if (job.points[hit] < 0) continue;
+    uint8_t* marks = job.winners + hit * channels;
+    const int64_t row = entries[hit - hits.begin].row;
+    const auto restart = all_lanes_if<T>(std::exchange(later, row) != row);
     each(group, [&](auto u) INLINE_LAMBDA {
       const auto open = native_labels(choose(restart, zero, settled[u])) == 0;
       const Vec<T> mark = choose(open, group.get(marks, u), zero);
@@ -148,9 +179,8 @@ void pool(const VoxelPooling job, Range rows) {
     const Range voxels{next, voxel_from(job, {next, lesser(next + chunk, job.voxels)}, end)};
     std::memset(static_cast<void*>(job.pooled.as<S>() + first * job.channels), 0,
                 (end - first) * job.channels * sizeof(S));
-    const auto entries = list.expand(job, voxels);
-    partition<T, 4>(job.channels,
-                    [&](auto group) INLINE_LAMBDA { pool_hits<How, S, T>(job, entries, group); });
+    list.expand(job, voxels);
+    partition<T, 4>(job.channels, [&](auto group) INLINE_LAMBDA { pool_hits<How, S, T>(job, list, group); });
     next = voxels.end;
   }
 }
@@ -219,26 +249,27 @@ void gather_gradients(const VoxelPooling job, Range owned) {
   const int64_t channels = job.channels;
   PointSums<S> sums(job, owned);
   HitList list;
-  Scratch<const HitList::Entry*> own_memory;
+  Scratch<int64_t> own_memory;
   for (int64_t index = 0; index * kVoxelsAtOnce < job.voxels; ++index) {
-    const auto entries = list.expand(job, block_of(job.voxels, kVoxelsAtOnce, index));
-    const HitList::Entry** own = own_memory.get(std::ssize(entries));
-    int64_t count = 0;
-    for (const HitList::Entry& entry : entries) {
-      own[count] = &entry;
-      count += uint64_t(job.points[entry.hit] - owned.begin) < uint64_t(owned.size());
+    list.expand(job, block_of(job.voxels, kVoxelsAtOnce, index));
+    const Range hits = list.hits();
+    const auto entries = list.entries();
+    int64_t *own = own_memory.get(hits.size()), count = 0;
+    for (int64_t hit = hits.begin; hit < hits.end; ++hit) {
+      own[count] = hit;
+      count += uint64_t(job.points[hit] - owned.begin) < uint64_t(owned.size());
     }
     for (int64_t i = 0; i < count; ++i) {
-      const HitList::Entry &entry = *own[i], &later = *own[lesser(i + kHitsAhead, count - 1)];
-      prefetch(job.pooled.as<const S>() + later.row * channels, channels);
-      prefetch(sums.of(job.points[later.hit]), channels);
+      const int64_t hit = own[i], later = own[lesser(i + kHitsAhead, count - 1)];
+      const HitList::Entry entry = entries[hit - hits.begin];
+      prefetch(job.pooled.as<const S>() + entries[later - hits.begin].row * channels, channels);
+      prefetch(sums.of(job.points[later]), channels);
       const S* grads = job.pooled.as<const S>() + entry.row * channels;
-      T* sum = sums.of(job.points[entry.hit]);
+      T* sum = sums.of(job.points[hit]);
       partition<T>(channels, [&](auto group) INLINE_LAMBDA {
         Vec<T> grad = group.get(grads, 0);
         if (job.reduction == Reduction::select) {
-          grad =
-              choose(native_labels(group.get(job.winners + entry.hit * channels, 0)) != 0, grad, Vec<T>(0));
+          grad = choose(native_labels(group.get(job.winners + hit * channels, 0)) != 0, grad, Vec<T>(0));
         } else if (job.offsets != nullptr) {
           grad = grad / Vec<T>(T(entry.count));
         }
