@@ -46,7 +46,7 @@ struct alignas(64) SampleRow {
                   second = offset + right[cell] * window.pixel_stride;
     const auto add_row = [&](int y, T left_weight, T right_weight) INLINE_LAMBDA {
       if (!window.owned.holds(y)) return;
-      T* pixels = static_cast<T*>(window.rows.table[y]);
+      T* pixels = window.rows.at<T>(y);
       each(group, [&](auto u) INLINE_LAMBDA {
         group.put(pixels + first, u, multiply_add(V(left_weight), grad[u], group.get(pixels + first, u)));
         group.put(pixels + second, u, multiply_add(V(right_weight), grad[u], group.get(pixels + second, u)));

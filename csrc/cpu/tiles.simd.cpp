@@ -1,9 +1,13 @@
 #include "cpu/tiles.h"
 
 #include "cpu/lanes.h"
+#include "cpu/lookahead.h"
 
 namespace regionops::inline CPU_CAPABILITY {
 namespace {
+
+// Rows this far apart are planes of a tensor. The hardware does not follow that many streams of stores.
+constexpr int64_t kFarPitch = 1000, kLead = 80;
 
 template <class T, class Body>
 void dispatch_pointers(Matrix from, Matrix to, Body&& body) {
@@ -29,6 +33,8 @@ INLINE void transpose_whole(const S* from, int64_t from_pitch, D* to, int64_t to
   Square<T> square;
   unrolled<kLanes<T>>([&](auto i) INLINE_LAMBDA { square[i] = load<T>(from + i * from_pitch); });
   transpose_square<T>(square);
+  if (to_pitch > kFarPitch)
+    unrolled<kLanes<T>>([&](auto i) INLINE_LAMBDA { fetch_ahead<kLead>(to, i * to_pitch); });
   unrolled<kLanes<T>>([&](auto i) INLINE_LAMBDA { store(to + i * to_pitch, square[i]); });
 }
 

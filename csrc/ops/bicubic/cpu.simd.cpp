@@ -70,6 +70,9 @@ class Resizer {
     }
     const auto reach = [&](int64_t y) { return y_.reach({y, y + 1}); };
     tiles_.for_each_tile<Workspace>(reach, [&](Range rows, Range sources, Workspace& workspace) {
+      if (sparse_)
+        std::memset(RowTiles::at(tiles_.to, rows.begin, 0).data, 0,
+                    rows.size() * tiles_.to.width * depth_ * size_of(tiles_.to.dtype));
       for (const ColumnBlock<T>& block : blocks_) grow(rows, sources, block, workspace);
     });
   }
@@ -101,6 +104,17 @@ class Resizer {
                 workspace.turned);
   }
 
+  // Of these rows, those that are not yet done.
+  template <class Body>
+  void for_each_stretch(Range rows, Body&& body) const {
+    if (!sparse_) return body(rows);
+    for (int64_t y = rows.begin; y < rows.end; ++y) {
+      const int64_t first = y;
+      while (y < rows.end && !y_[y].empty()) ++y;
+      if (y > first) body(Range{first, y});
+    }
+  }
+
   void grow(Range rows, Range sources, const ColumnBlock<T>& block, Workspace& workspace) const {
     const Image &from = tiles_.from, &to = tiles_.to;
     const int64_t pitch = round_up(block.outputs.size() * depth_, kLanes<T>);
@@ -109,9 +123,11 @@ class Resizer {
     block.apply(RowTiles::at(from, sources.begin, left), sources.size(), depth_, tile, workspace.turned);
     const Range all{0, block.outputs.size()};
     tiles_.for_each_plane(rows, [&](int64_t plane, Range within) {
-      Passes::vertical(y_, within, {tile, nullptr, sources.begin - plane * from.height}, {&all, 1}, depth_,
-                       RowTiles::at(to, plane * to.height + within.begin, block.outputs.begin),
-                       workspace.ahead);
+      for_each_stretch(within, [&](Range part) {
+        Passes::vertical(y_, part, {tile, nullptr, sources.begin - plane * from.height}, {&all, 1}, depth_,
+                         RowTiles::at(to, plane * to.height + part.begin, block.outputs.begin),
+                         workspace.ahead);
+      });
     });
   }
 
@@ -120,6 +136,8 @@ class Resizer {
   int64_t depth_;
   bool vertical_first_;
   Band<T> y_;
+  bool sparse_ =
+      2 * y_.tap_count() <= y_.outputs();  // Most rows are zero, and memset is the fastest way to that.
   std::vector<ColumnBlock<T>> blocks_;
 };
 

@@ -66,7 +66,7 @@ class BorderSpreader {
         const int64_t across = second ? line.hi : line.lo, y = kAcross ? across : along,
                       x = kAcross ? along : across;
         if (!window.owned.holds(y)) return;
-        body(static_cast<T*>(window.rows.table[y]) + Side * window.part_stride + x * window.pixel_stride,
+        body(window.rows.at<T>(y) + Side * window.part_stride + x * window.pixel_stride,
              second ? T(line.frac) : 1 - T(line.frac));
       });
     };

@@ -63,7 +63,10 @@ INLINE std::array<BlockRow<T, W::kStride>, W::kStride> sum_block(Fetch&& output)
         const auto named = native_labels(from.taps) == kI * W::kKernel + kJ;
         Vec<T>&sum = block[kY].sums[kX], &count = block[kY].counts[kX];
         sum = sum + choose(named, from.grads, Vec<T>(0));
-        count = choose(named, std::bit_cast<Vec<T>>(native_labels(count) + 1), count);
+        // A comparison gives a mask register on AVX-512, and -1 elsewhere.
+        count = kBackend == Backend::avx512
+                    ? choose(named, std::bit_cast<Vec<T>>(native_labels(count) + 1), count)
+                    : std::bit_cast<Vec<T>>(native_labels(count) - named);
       }
     });
   });

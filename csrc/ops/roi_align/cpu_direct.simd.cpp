@@ -134,10 +134,15 @@ void forward(const RoiPooling& job) {
   });
 }
 
+struct ListedBox {
+  int64_t k;
+  Range rows;
+};
+
 // Overwrites some rows of one image with the gradients of `boxes`, added in their order.
 template <class S, class G, class T = Acc<S>>
 void backward_strip(const RoiPooling& job, const Image& map, int64_t image, Range rows,
-                    std::span<const int64_t> boxes, Scratch<T>& scratch) {
+                    std::span<const ListedBox> boxes, Scratch<T>& scratch) {
   const Patch patch{image, {0, map.channels}, {rows.begin * map.width, rows.end * map.width}};
   const int64_t planes = map.channels / map.depth(), length = patch.pixels.size() * map.depth();
   const Matrix target{matrix_of(map, patch), map.pixels()};
@@ -146,7 +151,8 @@ void backward_strip(const RoiPooling& job, const Image& map, int64_t image, Rang
   for (int64_t plane = 0; plane < planes; plane += together)
     std::memset(sums.row(plane).data, 0, together * length * sizeof(T));
   BinTaps<T> y(job.sampling.bins_y), x(job.sampling.bins_x);
-  for (const int64_t k : boxes) {
+  for (const auto& [k, reach] : boxes) {
+    if (!reach.meets(rows)) continue;
     const PlacedRoi<G> box(job, k);
     if (!y.fill(box.roi.y, box.height, rows, map.width * map.pixel_stride())) continue;
     x.fill(box.roi.x, box.width, {0, box.width}, map.pixel_stride());
@@ -166,17 +172,18 @@ template <class S, class G>
 void backward(const RoiPooling& job) {
   constexpr int64_t kStripNumbers = 1 << 18;
   const int64_t batch = job.maps[0].batch, maps = std::ssize(job.maps) * batch;
-  std::vector<std::vector<int64_t>> boxes(maps);
-  for (int64_t k = 0; k < job.pooled.batch; ++k) {
-    boxes[(job.levels != nullptr ? job.levels[k] : 0) * batch + roi_image(*PlacedRoi<G>::row(job, k), batch)]
-        .push_back(k);
+  std::vector<std::vector<ListedBox>> boxes(maps);
+  for (int64_t k = 0; k < job.pooled.batch && job.pooled.pixels() > 0; ++k) {
+    const PlacedRoi<G> box(job, k);
+    const Reach reach = box.roi.reach({0, job.pooled.height}, {0, job.pooled.width}, box.height, box.width);
+    boxes[box.level * batch + box.image].push_back({k, reach.rows});
   }
   if (maps == 0) return;
   // Every strip looks at every box of its map, so there are no more strips than the threads and the cache
   // call for.
   const Image& finest = job.maps[0];
   const int64_t threads = threads_for(work_of(job) + finest.numel() / 4);
-  const int64_t affordable = finest.numel() / (64 * (job.pooled.batch * job.pooled.height + 1));
+  const int64_t affordable = finest.numel() / (256 * (job.pooled.batch * job.pooled.height + 1));
   const int64_t strips =
       greater(ceil_div(threads, maps), lesser(affordable, finest.numel() / batch / kStripNumbers));
   parallel_workers(maps * strips, threads, [&](TaskQueue& queue) {
