@@ -16,8 +16,9 @@ struct TileWorkspace {
 
 struct RowTiles {
   Image from, to;
-  int64_t tile_width;     // In columns of the result.
-  int64_t tile_rows = 1;  // Between the two passes.
+  int64_t tile_width;          // In columns of the result.
+  int64_t tile_rows = 1;       // Between the two passes.
+  bool fetches_source = true;  // Unless the passes do.
 
   template <class T>
   static RowTiles between(const Image& from, const Image& to) {
@@ -90,7 +91,8 @@ struct RowTiles {
       lookahead.push(at(image, first, 0), lesser(current.size(), image.planes() * image.height - first), row);
       lookahead.set_pace(current.size() * row_bytes, rows.size() * ceil_div(to.width, tile_width));
     };
-    if (from.height <= 4 * to.height) follow(ahead.input, from, sources);  // Or most rows may go unread.
+    // In a much smaller result, most rows may go unread.
+    if (fetches_source && from.height <= 4 * to.height) follow(ahead.input, from, sources);
     follow(ahead.output, to, rows);
   }
 

@@ -13,7 +13,7 @@ class BorderSpreader {
  public:
   explicit BorderSpreader(const BorderPooling& job) : job_(job) {}
 
-  void operator()(const Footprint& footprint, const Window& window) {
+  void operator()(const Footprint& footprint, const Window window) {
     pitch_ = round_up(window.channels.size(), kLanes<T>);
     const int64_t size = footprint.cells.size() * pitch_;
     T *grads = staging_.get(2 * size + 2 * pitch_), *labels = grads + size;

@@ -116,6 +116,7 @@ class TiledPooler {
     }
     const int64_t span = lesser(job_.y.inputs, job_.y.dilation * (job_.y.kernel - 1) + 1);
     tiles_.tile_rows = round_up(span + 8 * greater<int64_t>(0, span - job_.y.stride), least_rows);
+    tiles_.fetches_source = !within_rows_;
     const auto reach = [&](int64_t y) { return job_.y.reach({y, y + 1}); };
     tiles_.for_each_tile<Workspace>(reach, [&](Range rows, Range sources, Workspace& workspace) {
       for_each_block([&](Range columns) { with_indices(rows, sources, columns, workspace); });

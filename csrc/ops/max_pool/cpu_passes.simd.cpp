@@ -174,6 +174,11 @@ void reduce_within(const Pass pass, int64_t rows, const Candidates from, const C
       unrolled<kCount>([&](auto u) INLINE_LAMBDA { best[u] = lowest, winner[u] = first_real; });
       const S* source =
           from.values.as<const S>() + row * from.values.pitch + pass.axis.position(o, 0) - pass.first;
+      if constexpr (Mode == Labels::start) {  // The same place in the next tile.
+        unrolled<kCount * Stride>([&](auto u) INLINE_LAMBDA {
+          fetch_ahead<0>(source, (rows + u / Stride) * from.values.pitch + u % Stride * kLanes<T>);
+        });
+      }
       for (int64_t tap = 0; tap < pass.axis.kernel; ++tap, source += pass.axis.dilation) {
         const auto on_row = real(tap);
         unrolled<kCount>([&](auto u) INLINE_LAMBDA {
