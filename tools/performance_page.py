@@ -57,6 +57,13 @@ our time. ONNX Runtime and OpenVINO do not pay that.
 
 {stock}
 
+### Other settings
+
+Our time in each setting, as a multiple of that in float32 and NCHW on {threads} threads. Each column is a run of
+`regionops bench --peers none`, so the machine's drift is in these figures.
+
+{settings}
+
 ### Whole models
 
 `regionops bench --models`: unedited torchvision models with random weights, with and without `regionops.enable()`.
@@ -113,13 +120,22 @@ mmcv's compiled operators need an environment of their own, here with torch {tor
 
 {table}
 """
-SEED = 2028
+SETTINGS = {
+    "float16": ["--dtype=float16"],
+    "bfloat16": ["--dtype=bfloat16"],
+    "channels-last": ["--channels-last"],
+    "one thread": ["--threads=1"],
+}
+SEED = 2029
 HALF_CASES = ["roi-box-head", "roi-mask-head", "roi-pyramid", "border", "large"]
 
 
-def bench(*arguments: str, python: str = sys.executable) -> Any:
+def bench(*arguments: str, python: str = sys.executable, **variables: str) -> Any:
     command = [python, "-m", "regionops", "bench", "--json", *arguments]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)  # The page lists any disagreement.
+    run = subprocess.run(
+        command, stdout=subprocess.PIPE, env=os.environ | variables
+    )  # The page lists any disagreement.
+    return json.loads(run.stdout)
 
 
 def chart(results: list[Result]) -> None:
@@ -149,6 +165,19 @@ def results_of(run: Any) -> list[Result]:
     return [Result(**fields) for fields in (run["results"] if isinstance(run, dict) else run)]
 
 
+def settings_table() -> str:
+    alone = ("--peers=none", "--seconds=0.1")
+    usual = results_of(bench(*alone))
+    runs = {name: bench(*alone, *arguments) for name, arguments in SETTINGS.items()}
+    runs["AVX2"] = bench(*alone, REGIONOPS_CPU="avx2")
+    rows = (
+        [own.case, own.phase, *(f"{other.ours / own.ours:.2f}" for other in others)]
+        for own, *others in zip(usual, *map(results_of, runs.values()), strict=True)
+        if own.phase != "training"
+    )
+    return report.table(["case", "phase", *runs], rows)
+
+
 def cpu_part() -> str:
     runs = [bench("--allocator", allocator, "--seconds", "0.25") for allocator in ("warm", "stock")]
     warm, stock = map(results_of, runs)
@@ -162,6 +191,7 @@ def cpu_part() -> str:
     parts = {
         "warm": section(warm, len(report.HEADER)),
         "stock": section(stock, len(report.HEADER) - 1),
+        "settings": settings_table(),
         "models": report.table(header, models),
         "sweep": sweep.summary(random_cases, 8),
     }

@@ -14,7 +14,6 @@ namespace regionops::inline CPU_CAPABILITY {
 template <class T>
 class LaneBand {
  public:
-  static constexpr bool kAvailable = kBackend != Backend::baseline;
   static constexpr int kRowsAtOnce = kBackend == Backend::avx512 ? 8 : 4;
 
   // A vector of results. The next one overwrites its spare lanes.
@@ -36,8 +35,8 @@ class LaneBand {
   template <int Count, class Read>
   INLINE std::array<Vec<T>, Count> sum(const Piece& piece, Read&& read) const {
     const std::array<Vec<T>, Count> first = read(piece.first);
-    if (piece.second == piece.first) return sum<Count>(piece, first, first);
-    return sum<Count>(piece, first, read(piece.second));
+    if (piece.second == piece.first) return sum_steps<Count>(piece, first);
+    return sum_steps<Count>(piece, first, read(piece.second));
   }
 
   // One of the two sides holds T.
@@ -53,17 +52,15 @@ class LaneBand {
   LaneBand(int64_t from_length, int64_t to_length, std::pmr::memory_resource* memory)
       : from_length_(from_length), to_length_(to_length), pieces_(memory), steps_(memory) {}
 
-  template <int Count>
-  INLINE std::array<Vec<T>, Count> sum(const Piece& piece, const std::array<Vec<T>, Count>& first,
-                                       const std::array<Vec<T>, Count>& second) const {
+  template <int Count, class... Sources>
+  INLINE std::array<Vec<T>, Count> sum_steps(const Piece& piece, const Sources&... sources) const {
     std::array<Vec<T>, Count> sums;
     unrolled<Count>([&](auto u) INLINE_LAMBDA { sums[u] = Vec<T>(0); });
     for (const Step& step : std::span(steps_.data() + piece.first_step, piece.steps)) {
       const Vec<T> weights = load<T>(step.weights.data()), lanes = load<T>(step.lanes.data());
       const auto used = native(weights) != 0;
       unrolled<Count>([&](auto u) INLINE_LAMBDA {
-        sums[u] =
-            multiply_add(weights, choose(used, permute(first[u], second[u], lanes), Vec<T>(0)), sums[u]);
+        sums[u] = multiply_add(weights, choose(used, permute(lanes, sources[u]...), Vec<T>(0)), sums[u]);
       });
     }
     return sums;

@@ -25,7 +25,7 @@ void apply_to_rows(const LaneBand<T>& band, Group group, const S* from, int64_t 
 template <class T>
 std::optional<LaneBand<T>> LaneBand<T>::of(const Band<T>& band, int64_t inputs, int64_t depth,
                                            int64_t most_steps, std::pmr::memory_resource* memory) {
-  if (!kAvailable || depth >= kLanes<T> || inputs == 0) return {};
+  if (!kCanPermute || depth >= kLanes<T> || inputs == 0) return {};
   LaneBand result(inputs * depth, band.outputs() * depth, memory);
   const int64_t last_start = greater<int64_t>(0, result.from_length_ - kLanes<T>);
   result.pieces_.reserve(result.to_length_ / kLanes<T> + 2);
@@ -68,7 +68,7 @@ std::optional<LaneBand<T>> LaneBand<T>::of(const Band<T>& band, int64_t inputs, 
 
 template <class T>
 void LaneBand<T>::apply(Matrix from, int64_t rows, Matrix to) const {
-  if constexpr (kAvailable) {
+  if constexpr (kCanPermute) {
     dispatch_pair<T>(from, to, [&]<class S, class D>() {
       with_first_vector<T>(from_length_, [&](auto group) {
         apply_to_rows(*this, group, from.as<const S>(), from.pitch, rows, to.as<D>(), to.pitch, to_length_);

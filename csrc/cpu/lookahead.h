@@ -7,9 +7,8 @@ namespace regionops::inline CPU_CAPABILITY {
 // For a loop that walks memory in order. The address need not exist.
 template <int64_t Lead, class S>
 INLINE void fetch_ahead(const S* array, int64_t index) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + (index + Lead) * sizeof(S)));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + (index + Lead) * sizeof(S);
+  __builtin_prefetch(std::bit_cast<const void*>(address));
 }
 
 // Fetches rectangles that will be needed soon, a few cache lines at each step of a loop that computes.

@@ -55,10 +55,9 @@ class Ring {
   int64_t tallest() const { return tallest_; }
 
   Window window() {
-    if (!task_.in_place)
-      return {
-          {tile_of<T>(nullptr, 0), table_}, task_.depth, 1, part_size_, task_.channels, &ahead_, task_.rows};
-    return window_in_place(task_, parts_, ahead_);
+    if (task_.in_place) return window_in_place(task_, parts_, ahead_);
+    return {
+        {tile_of<T>(nullptr, 0), table_}, task_.depth, 1, part_size_, task_.channels, &ahead_, task_.rows};
   }
 
   void load(int64_t y) {

@@ -278,19 +278,34 @@ INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...> /*lan
 #endif
 }
 
-// The same by lane numbers that are labels. One instruction on AVX-512, and slow on the baseline.
+// The same by lane numbers that are labels, from one vector or two. The baseline has no such instruction.
+inline constexpr bool kCanPermute = kBackend != Backend::baseline;
+
 template <class T>
-INLINE Vec<T> permute(Vec<T> a, Vec<T> b, Vec<T> picks) {
-#ifdef __clang__
-  auto result = native(a);
-  for (int lane = 0; lane < kLanes<T>; ++lane) {
-    const auto pick = native_labels(picks)[lane];
-    result[lane] = native(pick < kLanes<T> ? a : b)[pick % kLanes<T>];
+  requires kCanPermute
+INLINE Vec<T> permute(Vec<T> picks, Vec<T> a) {
+#if defined(CPU_CAPABILITY_AVX512)
+  if constexpr (std::is_same_v<T, float>) {
+    return _mm512_permutexvar_ps(std::bit_cast<__m512i>(picks), a);
+  } else {
+    return _mm512_permutexvar_pd(std::bit_cast<__m512i>(picks), a);
   }
-  return std::bit_cast<Vec<T>>(result);
-#else
-  return std::bit_cast<Vec<T>>(__builtin_shuffle(native(a), native(b), native_labels(picks)));
+#elif defined(CPU_CAPABILITY_AVX2)
+  auto halves = native_labels(picks);
+  if constexpr (std::is_same_v<T, double>) halves = halves << 1 | halves << 33 | int64_t{1} << 32;
+  return std::bit_cast<Vec<T>>(
+      _mm256_permutevar8x32_ps(std::bit_cast<__m256>(a), std::bit_cast<__m256i>(halves)));
 #endif
+}
+
+template <class T>
+  requires kCanPermute
+INLINE Vec<T> permute(Vec<T> picks, Vec<T> a, Vec<T> b) {
+#ifdef CPU_CAPABILITY_AVX512
+  if constexpr (std::is_same_v<T, float>) return _mm512_permutex2var_ps(a, std::bit_cast<__m512i>(picks), b);
+  if constexpr (std::is_same_v<T, double>) return _mm512_permutex2var_pd(a, std::bit_cast<__m512i>(picks), b);
+#endif
+  return choose(native_labels(picks) < Label<T>(kLanes<T>), permute(picks, a), permute(picks, b));
 }
 
 template <class T>

@@ -104,7 +104,7 @@ class Resizer {
                 workspace.turned);
   }
 
-  // Of these rows, those that are not yet done.
+  // Calls `body(Range)` on these rows, except those that were zeroed for good.
   template <class Body>
   void for_each_stretch(Range rows, Body&& body) const {
     if (!sparse_) return body(rows);
@@ -136,8 +136,8 @@ class Resizer {
   int64_t depth_;
   bool vertical_first_;
   Band<T> y_;
-  bool sparse_ =
-      2 * y_.tap_count() <= y_.outputs();  // Most rows are zero, and memset is the fastest way to that.
+  // Most rows are zero, and memset is the fastest way to that.
+  bool sparse_ = 2 * y_.tap_count() <= y_.outputs();
   std::vector<ColumnBlock<T>> blocks_;
 };
 

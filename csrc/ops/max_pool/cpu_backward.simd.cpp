@@ -1,3 +1,5 @@
+// The backward as a scatter, for the windows that are not gathered.
+//
 // A task owns a strip of rows in a few planes and adds, in row order, the outputs whose windows reach it.
 // Rows are zeroed just before their first window, so they are still in cache.
 #include <atomic>

@@ -5,6 +5,8 @@
 // The windows' shape is a constant: with loops over run-time shapes, a scatter is faster.
 #include "ops/max_pool/cpu_gather.h"
 
+#include <atomic>
+
 #include "cpu/lanes.h"
 #include "cpu/lookahead.h"
 #include "cpu/parallel.h"
@@ -13,23 +15,23 @@ namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
 constexpr int64_t kShortestRow = 20;
-constexpr int64_t kSourceLead = 512,
-                  kResultLead = 1536;  // In numbers. They take a third off a large backward.
+// In numbers. Fetching ahead takes a third off a large backward.
+constexpr int64_t kSourceLead = 512, kResultLead = 1536;
 
-// Square windows, with a padding of Lead plus some whole strides.
-template <int Kernel, int Stride, int Lead>
+// Square windows, with a padding of Offset plus some whole strides.
+template <int Kernel, int Stride, int Offset>
 struct Windows {
   static constexpr int kKernel = Kernel, kStride = Stride;
   // Along an axis, block q is met by kCount windows, from `first(axis) + q` on.
-  static constexpr int kBefore = (Kernel - 1 - Lead) / Stride,
-                       kCount = kBefore + 1 + (Stride - 1 + Lead) / Stride;
+  static constexpr int kBefore = (Kernel - 1 - Offset) / Stride,
+                       kCount = kBefore + 1 + (Stride - 1 + Offset) / Stride;
 
   static bool describe(const PoolAxis& axis) {
-    return axis.kernel == Kernel && axis.stride == Stride && axis.padding % Stride == Lead &&
+    return axis.kernel == Kernel && axis.stride == Stride && axis.padding % Stride == Offset &&
            axis.dilation == 1;
   }
   static int64_t first(const PoolAxis& axis) { return axis.padding / Stride - kBefore; }
-  static constexpr int tap(int window, int pixel) { return pixel + Lead - Stride * (window - kBefore); }
+  static constexpr int tap(int window, int pixel) { return pixel + Offset - Stride * (window - kBefore); }
 };
 
 template <class T>
@@ -61,7 +63,8 @@ INLINE std::array<BlockRow<T, W::kStride>, W::kStride> sum_block(Fetch&& output)
       constexpr int kI = W::tap(kM, kY), kJ = W::tap(kN, kX);
       if constexpr (kI >= 0 && kI < W::kKernel && kJ >= 0 && kJ < W::kKernel) {
         const auto named = native_labels(from.taps) == kI * W::kKernel + kJ;
-        Vec<T>&sum = block[kY].sums[kX], &count = block[kY].counts[kX];
+        Vec<T>& sum = block[kY].sums[kX];
+        Vec<T>& count = block[kY].counts[kX];
         sum = sum + choose(named, from.grads, Vec<T>(0));
         // A comparison gives a mask register on AVX-512, and -1 elsewhere.
         count = kBackend == Backend::avx512
@@ -80,8 +83,8 @@ struct Strip {
   const uint8_t* taps;
   S* result;
   int64_t rows;  // Of the result.
-  std::array<int64_t, W::kCount> starts,
-      lengths;  // Of each row of outputs. One that does not exist is empty.
+  // Of each row of outputs. One that does not exist is empty.
+  std::array<int64_t, W::kCount> starts, lengths;
 };
 
 template <class W, class S, class T = Acc<S>>
@@ -115,6 +118,7 @@ INLINE void gather_deep(const Strip<W, S>& strip, const PoolAxis& x, int64_t dep
 // Lanes outside the tensor are zero.
 template <class T, class S>
 [[gnu::noinline]] Vec<T> load_within(const S* tensor, int64_t size, int64_t at) {
+  if (at >= 0 && at + kLanes<T> <= size) return load<T>(tensor + at);
   std::array<S, kLanes<T>> lanes{};
   for (int64_t i = greater<int64_t>(at, 0); i < lesser(at + kLanes<T>, size); ++i) lanes[i - at] = tensor[i];
   return load<T>(lanes.data());

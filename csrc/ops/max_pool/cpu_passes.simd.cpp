@@ -149,11 +149,9 @@ void reduce_across(const Pass pass, int64_t length, const Candidates from, const
 // The lanes are consecutive outputs. A lane ignores the taps that put it off the row.
 template <Labels Mode, int Stride, class T, class S, class D>
 void reduce_within(const Pass pass, int64_t rows, const Candidates from, const Candidates to) {
-  using Numbers = Native<Label<T>, kLanes<T>>;
   using Unsigned = std::make_unsigned_t<Label<T>>;
   const Vec<T> lowest(-std::numeric_limits<T>::infinity());
-  Numbers offsets;
-  for (int lane = 0; lane < kLanes<T>; ++lane) offsets[lane] = lane * Stride;
+  const auto offsets = lane_numbers<T>() * Stride;
   const int64_t lanes = lesser(kLanes<T>, pass.outputs.size());
   for (int64_t next = pass.outputs.begin; next < pass.outputs.end; next += kLanes<T>) {
     const int64_t o = lesser(next, pass.outputs.end - lanes);

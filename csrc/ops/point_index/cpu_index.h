@@ -41,7 +41,7 @@ class PointIndex {
         KEEP_LOOP
         for (int i = 0; i < kChunk; ++i) {
           auto local = box.local(x[i], y[i], z[i]);
-          inside[i] = box.holds(local) & (i < count) ? 1 : 0;
+          inside[i] = int{box.holds(local)} & int{i < count};
           all[i] = key(points[i], box.voxel(local, voxels));
         }
         if (many_samples_) {

@@ -49,7 +49,8 @@ void pool_box(const PlanarBox<T>& box, const Window& window, Group group, S* bin
       });
 }
 
-// Estimates, from a few boxes, the cycles of this algorithm and of transposing the maps.
+// Estimates, from a few boxes, the cycles for one channel of this algorithm and for a vector of channels of
+// the one that transposes. The factors were fitted on AMD Zen 5.
 template <class T, class G>
 bool pays(const RoiPooling& job) {
   constexpr double kWidth = kLanes<T>, kStep = kBackend == Backend::avx512 ? 1.5 : 2.5;
@@ -105,7 +106,7 @@ bool pool_planes(const RoiPooling& job) {
   if (channels_last(job.pooled) || std::any_of(job.maps.begin(), job.maps.end(), channels_last)) return false;
   bool done = false;
   dispatch_storage_and_geometry(job.pooled.dtype, job.rois.dtype, [&]<class S, class G>() {
-    if constexpr (LaneBand<Acc<S>>::kAvailable) done = pays<Acc<S>, G>(job) && pool<S>(job);
+    if constexpr (kCanPermute) done = pays<Acc<S>, G>(job) && pool<S>(job);
   });
   return done;
 }

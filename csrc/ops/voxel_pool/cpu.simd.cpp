@@ -25,6 +25,8 @@ bool are_sound(const VoxelPooling job, Range voxels) {
     bad |= offsets[voxels.begin] < 0 || offsets[voxels.end] > job.hits;
   }
   if (!job.dense) return bad == 0;
+  // Two coordinates as one number, which sorts as they do.
+  static_assert(std::endian::native == std::endian::little);
   const auto pair = [&](int64_t m, int i) INLINE_LAMBDA {
     uint64_t both = 0;
     std::memcpy(&both, job.coords + 4 * m + 2 * i, sizeof both);
