@@ -7,6 +7,7 @@ import json
 import math
 import os
 import random
+import resource
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from .measure import Result, measure
 from .workload import Setting, Workload
 
 NOTICEABLE_MS = 0.05
+_GROWTH_KIB = 16 << 10
 _SET_VARIABLE = "REGIONOPS_CPU"
 Draw = tuple[Callable[..., Workload], dict[str, Any]]
 
@@ -114,6 +116,14 @@ def _run(seed: str, options: argparse.Namespace) -> Iterator[Result]:
     )
 
 
+def _run_warm(seed: str, options: argparse.Namespace) -> list[Result]:
+    """Times a case again if the heap grew during it, as the first touch of a page can cost more than the call."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    results = list(_run(seed, options))
+    grew = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before > _GROWTH_KIB
+    return list(_run(seed, options)) if grew and options.allocator == "warm" else results
+
+
 def _with_avx2(count: int, options: argparse.Namespace) -> list[Result]:
     """In a process of its own, as the instruction set is chosen once."""
     passed = [f"--{name}={getattr(options, name)}" for name in ("seed", "threads", "allocator")]
@@ -132,7 +142,7 @@ def main(options: argparse.Namespace) -> int:
     results = _with_avx2(shared, options) if shared else []
     for number in range(options.sweep - shared):
         print(f"\r[{number + 1}/{options.sweep - shared}] {own_set}", end="", file=sys.stderr)
-        results += _run(f"{options.seed} {own_set} {number}", options)
+        results += _run_warm(f"{options.seed} {own_set} {number}", options)
     torch.set_num_threads(options.threads)
     print(file=sys.stderr)
     if options.json:
