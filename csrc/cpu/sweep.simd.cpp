@@ -180,13 +180,14 @@ void Sweep::accumulate() {
     // Whole pixels are written in the order of memory. Where regions pile up, parts of them stay in cache.
     const int64_t padded = round_up(channels, kLanes<T>);
     const bool holds_sums = map.dtype == kRealDType<T> && padded == channels;
-    const bool whole = map.channels_last && load.area <= 3 * map.pixels() &&
-                       load.tallest <= 2 * strip_for(1) &&
-                       (holds_sums || load.tallest <= rows_that_fit(padded));
+    const bool in_order = map.channels_last && load.area <= 3 * map.pixels();
+    const bool whole =
+        in_order && load.tallest <= 2 * strip_for(1) && (holds_sums || load.tallest <= rows_that_fit(padded));
     const int64_t widest = whole               ? padded
                            : map.channels_last ? kChannelsLastBytes / int64_t{sizeof(T)}
                                                : vectors * kLanes<T>;
-    const int64_t depth = channels <= greater(kLanes<T> / 4 - 1, single_planes) ? 1 : lesser(widest, padded);
+    const bool one_by_one = channels <= single_planes || (!in_order && channels < kLanes<T> / 4);
+    const int64_t depth = one_by_one ? 1 : lesser(widest, padded);
     const bool in_place = map.channels_last && holds_sums && depth == channels;
     const bool streams = Lookahead::pays_for(map) && !map.channels_last && load.area >= map.pixels();
     const int64_t blocks = ceil_div(channels, depth);
