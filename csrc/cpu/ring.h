@@ -12,9 +12,10 @@ struct Task {
   int64_t image;
   Footprints footprints;
   Range channels, rows;
-  int64_t depth;  // Of a pixel of the ring.
-  bool in_place;  // The ring holds nothing, and the map's own rows serve.
-  bool streams;   // Its rows are used densely enough to be fetched as they come up.
+  int64_t depth;        // Of a pixel of the ring.
+  bool in_place;        // The ring holds nothing, and the map's own rows serve.
+  bool streams;         // Its rows are used densely enough to be fetched as they come up.
+  bool zeroed = false;  // The map holds zeros already.
 };
 
 inline Window window_in_place(const Task& task, int64_t parts, Lookaheads& ahead) {
@@ -82,14 +83,16 @@ class Ring {
     expect(y + kRowsAhead);
     const Range columns = used(y);
     for (int64_t part = 0; part < parts_; ++part) {
-      fill_patch(*task_.map, patch(part, y, {0, columns.begin}), 0);
       if (!columns.empty()) write_patch(*task_.map, patch(part, y, columns), at(part, y), task_.depth);
+      if (task_.zeroed) continue;
+      fill_patch(*task_.map, patch(part, y, {0, columns.begin}), 0);
       fill_patch(*task_.map, patch(part, y, {columns.end, task_.map->width}), 0);
     }
   }
 
   // Writes rows that no footprint touches.
   void flush_zeros(Range rows) {
+    if (task_.zeroed) return;
     if (task_.channels.size() == part_channels_) {
       const int64_t width = task_.map->width;
       return fill_patch(*task_.map,

@@ -126,6 +126,39 @@ int64_t pieces_for(int64_t threads, int64_t blocks, int64_t work, int64_t all_wo
   return ceil_div(greater<int64_t>(1, std::llround(share * double(tasks_for(threads)))), blocks);
 }
 
+// A task of the backward owns `depth` channels of `strip` rows.
+struct Cut {
+  int64_t depth, strip;
+  bool in_place;
+};
+
+// `strip_for(blocks)` is the rows that keep the threads busy if the channels are that many blocks.
+template <class T, class StripFor>
+Cut cut_for_sums(const Sweep& sweep, const Image& map, const MapLoad& load, StripFor strip_for) {
+  const int64_t channels = map.channels / sweep.parts, padded = round_up(channels, kLanes<T>);
+  const auto rows_that_fit = [&](int64_t depth) {
+    return greater<int64_t>(1, kRingBytes / (map.width * sweep.parts * depth * int64_t{sizeof(T)}));
+  };
+  // Whole pixels are written in the order of memory. Where regions pile up, parts of them stay in cache.
+  const bool holds_sums = map.dtype == kRealDType<T> && padded == channels;
+  const bool in_order = map.channels_last && load.area <= 3 * map.pixels();
+  const bool whole =
+      in_order && load.tallest <= 2 * strip_for(1) && (holds_sums || load.tallest <= rows_that_fit(padded));
+  const int64_t widest = whole               ? padded
+                         : map.channels_last ? kChannelsLastBytes / int64_t{sizeof(T)}
+                                             : sweep.vectors * kLanes<T>;
+  const bool one_by_one = channels <= sweep.single_planes || (!in_order && channels < kLanes<T> / 4);
+  const int64_t depth = one_by_one ? 1 : lesser(widest, padded), strip = strip_for(ceil_div(channels, depth));
+  const bool in_place = map.channels_last && holds_sums && depth == channels;
+  const bool fits = in_place || load.tallest <= rows_that_fit(depth);
+  return {depth, fits ? strip : lesser(strip, rows_that_fit(depth)), in_place};
+}
+
+void zero_image(const Image& map, int64_t image) {
+  parallel_blocks(map.pixels(), map.pixels() * map.channels / 4,
+                  [&](Range pixels) { fill_patch(map, {image, {0, map.channels}, pixels}, 0); });
+}
+
 }  // namespace
 
 template <class T>
@@ -174,25 +207,12 @@ void Sweep::accumulate() {
     const auto strip_for = [&](int64_t blocks) {
       return ceil_div(map.height, pieces_for(threads, blocks, load.reads + map.pixels() * parts, all_work));
     };
-    const auto rows_that_fit = [&](int64_t depth) {
-      return greater<int64_t>(1, kRingBytes / (map.width * parts * depth * int64_t{sizeof(T)}));
-    };
-    // Whole pixels are written in the order of memory. Where regions pile up, parts of them stay in cache.
-    const int64_t padded = round_up(channels, kLanes<T>);
-    const bool holds_sums = map.dtype == kRealDType<T> && padded == channels;
-    const bool in_order = map.channels_last && load.area <= 3 * map.pixels();
-    const bool whole =
-        in_order && load.tallest <= 2 * strip_for(1) && (holds_sums || load.tallest <= rows_that_fit(padded));
-    const int64_t widest = whole               ? padded
-                           : map.channels_last ? kChannelsLastBytes / int64_t{sizeof(T)}
-                                               : vectors * kLanes<T>;
-    const bool one_by_one = channels <= single_planes || (!in_order && channels < kLanes<T> / 4);
-    const int64_t depth = one_by_one ? 1 : lesser(widest, padded);
-    const bool in_place = map.channels_last && holds_sums && depth == channels;
-    const bool streams = Lookahead::pays_for(map) && !map.channels_last && load.area >= map.pixels();
+    const auto [depth, strip, in_place] = cut_for_sums<T>(*this, map, load, strip_for);
     const int64_t blocks = ceil_div(channels, depth);
-    int64_t strip = strip_for(blocks);
-    if (!in_place && load.tallest > rows_that_fit(depth)) strip = lesser(strip, rows_that_fit(depth));
+    const bool streams = Lookahead::pays_for(map) && !map.channels_last && load.area >= map.pixels();
+    // Zeroing a part of each pixel is slow.
+    const bool zeroed = map.channels_last && !in_place && blocks * parts > 1 && load.area < map.pixels();
+    if (zeroed) zero_image(map, image);
     for (int64_t b = 0; b < blocks; ++b) {
       for (int64_t s = 0; s * strip < map.height; ++s) {
         const Range rows = block_of(map.height, strip, s);
@@ -201,7 +221,8 @@ void Sweep::accumulate() {
                                       [&](const Footprint& footprint) { return footprint.rows.begin < y; });
         };
         const Footprints near{starts_at(rows.begin - load.tallest), starts_at(rows.end)};
-        tasks.push_back({&map, image, near, block_of(channels, depth, b), rows, depth, in_place, streams});
+        tasks.push_back(
+            {&map, image, near, block_of(channels, depth, b), rows, depth, in_place, streams, zeroed});
       }
     }
   });

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "cpu/lanes.h"
 #include "cpu/parallel.h"
+#include "cpu/repeat.h"
 #include "ops/max_pool/kernels.h"
 
 namespace regionops::inline CPU_CAPABILITY {
@@ -33,8 +34,8 @@ class Decoder {
     const int64_t distinct = lesser(rows_, job.y.outputs);
     for (int64_t row = 0; row < distinct; ++row)
       std::fill_n(&tops_[row * row_size_], row_size_, int(row * job.y.stride));
-    repeat(tops_, distinct * row_size_);
-    repeat(lefts_, row_size_);
+    repeat<int>(tops_, distinct * row_size_);
+    repeat<int>(lefts_, row_size_);
   }
 
   int64_t row_size() const { return row_size_; }
@@ -51,11 +52,6 @@ class Decoder {
   }
 
  private:
-  static void repeat(std::vector<int>& numbers, int64_t period) {
-    for (int64_t done = period; done < std::ssize(numbers); done *= 2)
-      std::copy_n(numbers.data(), lesser(done, std::ssize(numbers) - done), &numbers[done]);
-  }
-
   bool decode_taps(int64_t plane, Range rows, int* pixels, int first) const {
     const uint8_t* taps = job_.indices.as<const uint8_t>() + start(plane, rows.begin);
     const int *tops = tops_.data(), *lefts = lefts_.data();

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/repeat.h"
 #include "ops/point_index/cpu_index.h"
 
 namespace regionops {
@@ -200,8 +201,7 @@ void SampleBoxPoints::run<kBackend>() const {
                  int64_t* slots = result + r * count;
                  slots[0] = -1;
                  std::copy_n(points.begin(), lesser(count, std::ssize(points)), slots);
-                 for (int64_t done = greater<int64_t>(std::ssize(points), 1); done < count; done *= 2)
-                   std::copy_n(slots, lesser(done, count - done), slots + done);
+                 repeat(std::span(slots, count), greater<int64_t>(std::ssize(points), 1));
                });
 }
 

@@ -121,7 +121,7 @@ def _run_warm(seed: str, options: argparse.Namespace) -> list[Result]:
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     results = list(_run(seed, options))
     grew = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before > _GROWTH_KIB
-    return list(_run(seed, options)) if grew and options.allocator == "warm" else results
+    return list(_run(seed, options)) if grew and options.allocator == "warm" and options.device == "cpu" else results
 
 
 def _with_avx2(count: int, options: argparse.Namespace) -> list[Result]:
