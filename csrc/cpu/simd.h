@@ -261,10 +261,27 @@ template <class T>
 INLINE Vec<T> larger(Vec<T> value, Vec<T> best) {
 #ifdef CPU_CAPABILITY_AVX512  // Two instructions for four.
   if constexpr (std::is_same_v<T, float>) {
-    return _mm512_mask_max_ps(value, _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q), value, best);
+    constexpr int kTakeEitherNaN = 0x11;
+    return _mm512_fixupimm_ps(_mm512_max_ps(value, best), value, _mm512_set1_epi32(kTakeEitherNaN), 0);
   }
 #endif
   return choose(beats(value, best), value, best);
+}
+
+// The same, keeping the label of whichever leads.
+template <class T>
+INLINE void offer(Vec<T> value, Vec<T> its_label, Vec<T>& best, Vec<T>& winner) {
+#ifdef CPU_CAPABILITY_AVX512
+  if constexpr (std::is_same_v<T, float>) {
+    const auto is_number = _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q);
+    winner =
+        _mm512_mask_mov_ps(its_label, _mm512_mask_cmp_ps_mask(is_number, value, best, _CMP_NGT_UQ), winner);
+    best = larger(value, best);
+    return;
+  }
+#endif
+  winner = choose(beats(value, best), its_label, winner);
+  best = larger(value, best);
 }
 
 // Lane i of the result is lane Pattern::pick(i) of a followed by b.
@@ -311,9 +328,16 @@ INLINE Vec<T> permute(Vec<T> picks, Vec<T> a, Vec<T> b) {
 template <class T>
 using Square = std::array<Vec<T>, kLanes<T>>;
 
-struct EvenLanes {
-  static constexpr int pick(int i) { return 2 * i; }
+template <int First, int Step>
+struct SteppedLanes {
+  static constexpr int pick(int i) { return First + i * Step; }
 };
+
+// Lanes First, First + Step, ... of a followed by b.
+template <int First, int Step, class T>
+INLINE Vec<T> take_lanes(Vec<T> a, Vec<T> b) {
+  return shuffle<SteppedLanes<First, Step>>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
+}
 
 // Every Stride-th element. Reads Stride whole vectors.
 template <class T, int Stride, class S>
@@ -321,9 +345,8 @@ INLINE Vec<T> load_strided(const S* from) {
   if constexpr (Stride == 1) {
     return load<T>(from);
   } else {
-    return shuffle<EvenLanes>(load_strided<T, Stride / 2>(from),
-                              load_strided<T, Stride / 2>(from + Stride / 2 * kLanes<T>),
-                              std::make_integer_sequence<int, kLanes<T>>{});
+    return take_lanes<0, 2>(load_strided<T, Stride / 2>(from),
+                            load_strided<T, Stride / 2>(from + Stride / 2 * kLanes<T>));
   }
 }
 

@@ -151,6 +151,23 @@ def test_max_pool_with_the_common_windows(x, kernel, stride, padding, ceil_mode)
     assert_matches(*found)
 
 
+@settings(seeded, max_examples=2 * seeded.max_examples)
+@given(
+    images(specials=(math.nan, -math.inf, -math.inf)),
+    st.sampled_from([(2, 2, 0), (3, 2, 0), (3, 2, 1), (3, 2, (0, 1)), (3, 1, 1), (5, 1, 2), ((4, 7), 1, (1, 3))]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_max_pool_of_planes_gives_the_taps_that_other_layouts_do(x, window, ceil_mode, mostly_lowest):
+    x = x.repeat(1, 2, 3, 3).contiguous()
+    if mostly_lowest:
+        x = x.masked_fill(x < x.nan_to_num(0, 0, 0).max(), -math.inf)
+    values, taps = regionops.max_pool2d_with_indices(x, *window, 1, ceil_mode, compact=True)
+    assert_same(values, max_pool.max_pool2d_with_indices(x.cpu(), *window, 1, ceil_mode)[0].to(x.dtype))
+    assert_same(taps, regionops.max_pool2d_with_indices(channels_last(x), *window, 1, ceil_mode, compact=True)[1])
+    assert_same(regionops.max_pool2d(x, *window, 1, ceil_mode), values)
+
+
 places = st.integers(-12, 12).map(lambda n: n / 4)
 extents = st.integers(-1, 24).map(lambda n: n / 4) | st.just(1e6)
 

@@ -53,9 +53,11 @@ INLINE void reduce_window(const Walk down, const Walk across, const S* from, con
          --left, at += across.step, number += across.number_step) {
       each(group, [&](auto u) INLINE_LAMBDA {
         const Vec<T> value = group.get(from + at, u);
-        const auto better = beats(value, best[u]);
-        best[u] = Mode == Labels::none ? larger(value, best[u]) : choose(better, value, best[u]);
-        if constexpr (Mode != Labels::none) winner[u] = choose(better, label_at(at, number, u), winner[u]);
+        if constexpr (Mode == Labels::none) {
+          best[u] = larger(value, best[u]);
+        } else {
+          offer(value, label_at(at, number, u), best[u], winner[u]);
+        }
       });
     }
   }
@@ -67,10 +69,11 @@ INLINE void reduce_window(const Walk down, const Walk across, const S* from, con
   });
 }
 
-// Asks for the pixels that are new to the windows after `columns` of row `oy`, to come in `steps` steps.
+// Asks for the pixels that are new to the windows after `columns` of row `oy`, to come during those columns.
 void expect_after(const Pass& down, const Pass& across, int64_t oy, Range columns, int64_t depth, Matrix from,
-                  int64_t steps) {
+                  int64_t steps_each) {
   const int64_t count = columns.size();
+  const int64_t steps = (lesser(columns.end, across.axis.outputs) - columns.begin) * steps_each;
   if (columns.end >= across.axis.outputs) ++oy, columns.end = 0;
   const auto fresh = [](const PoolAxis& axis, Range windows) {
     const Range all = axis.reach(windows);
@@ -80,6 +83,7 @@ void expect_after(const Pass& down, const Pass& across, int64_t oy, Range column
   const Range rows = fresh(down.axis, {oy, oy + 1}),
               pixels = fresh(across.axis, {columns.end, columns.end + count});
   Lookahead& ahead = down.ahead->input;
+  ahead.clear();  // What is left would come too late, and so would everything behind it.
   ahead.set_pace(ahead.push({from.row(rows.begin) + pixels.begin * depth, from.pitch}, rows.size(),
                             pixels.size() * depth),
                  steps);
@@ -98,10 +102,10 @@ INLINE void expect_window(const S* from, const Walk& down, const Walk& across, i
 
 template <Labels Mode, class T, class S, class I>
 void reduce_whole(const Pass down, const Pass across, int64_t depth, const Matrix from, const Candidates to) {
-  constexpr int64_t kRunBytes = 32 << 10;  // Of one row of the source, fetched together.
-  const int64_t run =
-      ceil_div(across.axis.outputs, ceil_div(across.axis.inputs * depth * int64_t{sizeof(S)}, kRunBytes));
-  const int64_t steps = run * down.axis.kernel * ceil_div(depth, kVectors * kLanes<T>);
+  constexpr int64_t kRunBytes = 256 << 10;  // Of the source, fetched together.
+  const int64_t row_bytes = across.axis.inputs * depth * int64_t{sizeof(S)};
+  const int64_t run = ceil_div(across.axis.outputs, ceil_div(down.axis.kernel * row_bytes, kRunBytes));
+  const int64_t steps_each = down.axis.kernel * ceil_div(depth, kVectors * kLanes<T>);
   const bool sparse =
       down.ahead != nullptr && (across.axis.stride > across.axis.kernel || down.axis.dilation > 1);
   Lookaheads* const ahead = sparse ? nullptr : down.ahead;
@@ -110,7 +114,7 @@ void reduce_whole(const Pass down, const Pass across, int64_t depth, const Matri
     const int64_t row = (oy - down.outputs.begin) * to.values.pitch;
     for (int64_t ox = 0, expected = 0; ox < across.axis.outputs; ++ox) {
       if (ahead != nullptr && ox == expected)
-        expect_after(down, across, oy, {ox, expected += run}, depth, from, steps);
+        expect_after(down, across, oy, {ox, expected += run}, depth, from, steps_each);
       const Walk columns(across, ox, depth);
       if (sparse && ox + 2 < across.axis.outputs)
         expect_window(from.as<const S>(), rows, Walk(across, ox + 2, depth), depth);
@@ -182,10 +186,11 @@ void reduce_within(const Pass pass, int64_t rows, const Candidates from, const C
         unrolled<kCount>([&](auto u) INLINE_LAMBDA {
           const Vec<T> value =
               choose(on_row, load_strided<T, Stride>(source + u * from.values.pitch), lowest);
-          if constexpr (Mode == Labels::start)
-            winner[u] = choose(beats(value, best[u]), number(tap), winner[u]);
-          best[u] =
-              Mode == Labels::none ? larger(value, best[u]) : choose(beats(value, best[u]), value, best[u]);
+          if constexpr (Mode == Labels::none) {
+            best[u] = larger(value, best[u]);
+          } else {
+            offer(value, number(tap), best[u], winner[u]);
+          }
         });
       }
       unrolled<kCount>([&](auto u) INLINE_LAMBDA {
