@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "cpu/band.h"
+#include "cpu/lookahead.h"
 #include "cpu/tiles.h"
 
 namespace regionops::inline CPU_CAPABILITY {
@@ -39,8 +40,8 @@ class LaneBand {
     return sum_steps<Count>(piece, first, read(piece.second));
   }
 
-  // One of the two sides holds T.
-  void apply(Matrix from, int64_t rows, Matrix to) const;
+  // One of the two sides holds T. Steps `ahead` for each piece of every kRowsAtOnce rows.
+  void apply(Matrix from, int64_t rows, Matrix to, Lookaheads& ahead) const;
 
  private:
   // A tap for each lane. One that has none has no weight.

@@ -8,10 +8,12 @@ namespace {
 // A Group is the first vector of a row.
 template <class T, class Group, class S, class D>
 void apply_to_rows(const LaneBand<T>& band, Group group, const S* from, int64_t from_pitch, int64_t rows,
-                   D* to, int64_t to_pitch, int64_t to_length) {
+                   D* to, int64_t to_pitch, int64_t to_length, Lookaheads& ahead) {
+  const bool stepping = !ahead.idle();
   for_each_run<LaneBand<T>::kRowsAtOnce>(rows, [&](int64_t row, auto count) INLINE_LAMBDA {
     constexpr int kCount = decltype(count)::value;
     for (const auto piece : band.pieces()) {
+      if (stepping) ahead.step();
       const auto sums = band.template sum<kCount>(piece, [&](int64_t start) INLINE_LAMBDA {
         return get_rows<kCount>(group, from + row * from_pitch + start, from_pitch);
       });
@@ -49,7 +51,10 @@ std::optional<LaneBand<T>> LaneBand<T>::of(const Band<T>& band, int64_t inputs, 
     const int64_t first_step = std::ssize(result.steps_);
     if (lanes == 0 || first_step + steps > lesser<int64_t>(most_steps, INT32_MAX)) return {};
 
-    const int64_t first = lesser(reach.begin, last_start);
+    // Where the rows are aligned, an aligned load touches one cache line rather than two.
+    const int64_t aligned = reach.begin / kLanes<T> * kLanes<T>;
+    const bool as_few = reach.end - aligned <= round_up(reach.size(), kLanes<T>);
+    const int64_t first = lesser(as_few ? aligned : reach.begin, last_start);
     const int64_t second = reach.end > first + kLanes<T> ? lesser(first + kLanes<T>, last_start) : first;
     result.pieces_.push_back({number, first, second, int(first_step), int(steps)});
     result.steps_.resize(first_step + steps);
@@ -67,11 +72,12 @@ std::optional<LaneBand<T>> LaneBand<T>::of(const Band<T>& band, int64_t inputs, 
 }
 
 template <class T>
-void LaneBand<T>::apply(Matrix from, int64_t rows, Matrix to) const {
+void LaneBand<T>::apply(Matrix from, int64_t rows, Matrix to, Lookaheads& ahead) const {
   if constexpr (kCanPermute) {
     dispatch_pair<T>(from, to, [&]<class S, class D>() {
       with_first_vector<T>(from_length_, [&](auto group) {
-        apply_to_rows(*this, group, from.as<const S>(), from.pitch, rows, to.as<D>(), to.pitch, to_length_);
+        apply_to_rows(*this, group, from.as<const S>(), from.pitch, rows, to.as<D>(), to.pitch, to_length_,
+                      ahead);
       });
     });
   }

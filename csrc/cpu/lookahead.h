@@ -18,6 +18,10 @@ class Lookahead {
   // Smaller tensors are likely to be in cache already.
   static bool pays_for(const Image& image) { return image.numel() * size_of(image.dtype) > (10 << 20); }
 
+  static bool pays_for(const Image& from, const Image& to) {
+    return (from.numel() + to.numel()) * size_of(from.dtype) > (12 << 20);
+  }
+
   // Both return about how many bytes they queued.
   int64_t push(const Matrix& matrix, int64_t rows, int64_t columns) {
     if (rows <= 0 || columns <= 0) return 0;

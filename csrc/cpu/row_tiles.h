@@ -19,6 +19,7 @@ struct RowTiles {
   int64_t tile_width;          // In columns of the result.
   int64_t tile_rows = 1;       // Between the two passes.
   bool fetches_source = true;  // Unless the passes do.
+  int64_t more_steps = 0;      // Of the Lookaheads in a tile, beside one for each row of the result.
 
   template <class T>
   static RowTiles between(const Image& from, const Image& to) {
@@ -82,14 +83,16 @@ struct RowTiles {
  private:
   // Asks for the rows that follow these, to come in a step for each row of the result.
   void look_ahead(Lookaheads& ahead, Range rows, Range sources) const {
+    if (!Lookahead::pays_for(from, to)) return;
     const auto follow = [&](Lookahead& lookahead, const Image& image, Range current) {
       constexpr int64_t kLeadBytes = 4 << 10, kMostBytes = 256 << 10;
       const int64_t row = image.width * image.depth(), row_bytes = row * size_of(image.dtype);
-      if (!Lookahead::pays_for(image) || current.size() * row_bytes > kMostBytes) return;
+      if (current.size() * row_bytes > kMostBytes) return;
       const int64_t first = current.end + kLeadBytes / row_bytes;
       lookahead.clear();
       lookahead.push(at(image, first, 0), lesser(current.size(), image.planes() * image.height - first), row);
-      lookahead.set_pace(current.size() * row_bytes, rows.size() * ceil_div(to.width, tile_width));
+      lookahead.set_pace(current.size() * row_bytes,
+                         rows.size() * ceil_div(to.width, tile_width) + more_steps);
     };
     // In a much smaller result, most rows may go unread.
     if (fetches_source && from.height <= 4 * to.height) follow(ahead.input, from, sources);

@@ -28,9 +28,9 @@ struct ColumnBlock {
   typename Band<T>::Gathered inputs;
   std::optional<LaneBand<T>> in_lanes;
 
-  void apply(Matrix from, int64_t rows, int64_t depth, Matrix to, Scratch<T>& scratch) const {
-    if (in_lanes) return in_lanes->apply(from, rows, to);
-    BandPasses<T>::horizontal(band, from, rows, inputs.size, depth, to, scratch);
+  void apply(Matrix from, int64_t rows, int64_t depth, Matrix to, TileWorkspace<T>& workspace) const {
+    if (in_lanes) return in_lanes->apply(from, rows, to, workspace.ahead);
+    BandPasses<T>::horizontal(band, from, rows, inputs.size, depth, to, workspace.turned);
   }
 };
 
@@ -60,6 +60,11 @@ class Resizer {
       blocks_.push_back({outputs, std::move(band), std::move(inputs), std::move(in_lanes)});
     }
     tiles_.tile_rows = tile_rows();
+    for (const ColumnBlock<T>& block : blocks_) {
+      if (block.in_lanes)
+        tiles_.more_steps +=
+            std::ssize(block.in_lanes->pieces()) * tiles_.tile_rows / LaneBand<T>::kRowsAtOnce;
+    }
   }
 
   void run() const {
@@ -100,8 +105,7 @@ class Resizer {
       Passes::vertical(y_, within, {RowTiles::at(from, plane * from.height, 0)}, block.inputs.runs, depth_,
                        tile.row(plane * to.height + within.begin - rows.begin), workspace.ahead);
     });
-    block.apply(tile, rows.size(), depth_, RowTiles::at(to, rows.begin, block.outputs.begin),
-                workspace.turned);
+    block.apply(tile, rows.size(), depth_, RowTiles::at(to, rows.begin, block.outputs.begin), workspace);
   }
 
   // Calls `body(Range)` on these rows, except those that were zeroed for good.
@@ -120,7 +124,7 @@ class Resizer {
     const int64_t pitch = round_up(block.outputs.size() * depth_, kLanes<T>);
     const Matrix tile = tile_of(workspace.tile.get(sources.size() * pitch), pitch);
     const int64_t left = block.inputs.runs.empty() ? 0 : block.inputs.runs[0].begin;
-    block.apply(RowTiles::at(from, sources.begin, left), sources.size(), depth_, tile, workspace.turned);
+    block.apply(RowTiles::at(from, sources.begin, left), sources.size(), depth_, tile, workspace);
     const Range all{0, block.outputs.size()};
     tiles_.for_each_plane(rows, [&](int64_t plane, Range within) {
       for_each_stretch(within, [&](Range part) {
