@@ -123,7 +123,7 @@ void voxelize(const Voxelize& job, HitPacking packing) {
   std::vector<Found<Hit>> found(tasks);
   parallel_workers(tasks, threads, [&](TaskQueue& queue) {
     Scratch<Hit> memory, spare;
-    const auto pack = [packing](int64_t point, Voxel voxel)
+    const auto pack = [packing](int64_t /*place*/, int64_t point, Voxel voxel)
                           INLINE_LAMBDA { return packing.pack<Hit>(point, voxel); };
     for (int64_t task = 0; queue.pop(task);) {
       const Range boxes = block_of(job.scene.box_count, size, task);
@@ -156,10 +156,36 @@ void search_boxes(const Scene& scene, int64_t more_work, Body&& body) {
     parallel_blocks(scene.box_count, index.work() + more_work, [&](Range boxes) {
       Scratch<int64_t> memory, spare;
       for (int64_t r = boxes.begin; r < boxes.end; ++r)
-        body(r, index.search(r, {1, 1, 1}, memory, [](int64_t point, Voxel /*voxel*/) { return point; }),
+        body(r,
+             index.search(r, {1, 1, 1}, memory,
+                          [](int64_t /*place*/, int64_t point, Voxel /*voxel*/) { return point; }),
              spare);
     });
   });
+}
+
+// The minima are kept by place, where boxes that are far apart share no cache line.
+template <class G>
+void find_lowest_boxes(const Scene& scene, int32_t* result) {
+  const PointIndex<G> index(scene);
+  const std::span<const int64_t> points = index.points();
+  std::vector<uint32_t> lowest(points.size(), UINT32_MAX);
+  parallel_blocks(scene.box_count, index.work(), [&](Range boxes) {
+    Scratch<int64_t> memory;
+    const auto place_of = [](int64_t place, int64_t /*point*/, Voxel /*voxel*/) { return place; };
+    for (int64_t r = boxes.begin; r < boxes.end; ++r) {
+      const auto box = uint32_t(r % scene.box_samples.run);
+      for (const int64_t place : index.search(r, {1, 1, 1}, memory, place_of)) {
+        const std::atomic_ref own(lowest[place]);
+        uint32_t seen = own.load(std::memory_order_relaxed);
+        while (box < seen && !own.compare_exchange_weak(seen, box, std::memory_order_relaxed)) {
+        }
+      }
+    }
+  });
+  parallel_blocks(scene.point_count, scene.point_count / 4,
+                  [&](Range block) { std::fill_n(result + block.begin, block.size(), -1); });
+  for (size_t place = 0; place < points.size(); ++place) result[points[place]] = int32_t(lowest[place]);
 }
 
 }  // namespace
@@ -174,22 +200,12 @@ void Voxelize::run<kBackend>() const {
 
 template <>
 void PointsInBoxes::run<kBackend>() const {
-  const int64_t boxes_each = scene.box_samples.run, size = scene.point_count * (all ? boxes_each : 1);
-  parallel_blocks(size, size / 4, [&](Range block) {
-    std::memset(result + block.begin, all ? 0 : 0xFF, block.size() * sizeof(int32_t));
-  });
+  if (!all) return dispatch_real(scene.points.dtype, [&]<class G>() { find_lowest_boxes<G>(scene, result); });
+  const int64_t boxes_each = scene.box_samples.run, size = scene.point_count * boxes_each;
+  parallel_blocks(size, size / 4, [&](Range block) { std::fill_n(result + block.begin, block.size(), 0); });
   search_boxes(scene, 0, [&](int64_t r, std::span<int64_t> points, Scratch<int64_t>& /*spare*/) {
-    const auto box = uint32_t(r % boxes_each);
-    if (all) {
-      for (const int64_t point : points) result[point * boxes_each + box] = 1;
-      return;
-    }
-    for (const int64_t point : points) {
-      std::atomic_ref lowest(reinterpret_cast<uint32_t&>(result[point]));  // Unsigned, so -1 is the highest.
-      uint32_t seen = lowest.load(std::memory_order_relaxed);
-      while (box < seen && !lowest.compare_exchange_weak(seen, box, std::memory_order_relaxed)) {
-      }
-    }
+    const int64_t box = r % boxes_each;
+    for (const int64_t point : points) result[point * boxes_each + box] = 1;
   });
 }
 

@@ -24,7 +24,12 @@ class PointIndex {
   // About how many numbers a search of every box moves.
   int64_t work() const { return 16 * candidates_ + 256 * scene_.box_count; }
 
-  // `key(point, voxel)` for each point in box `r`. Within a slot, points come in rising order.
+  // The points that are near some box, each in its place.
+  std::span<const int64_t> points() const {
+    return std::span(points_).first(points_.empty() ? 0 : starts_.back());
+  }
+
+  // `key(place, point, voxel)` for each point in box `r`. Within a slot, points come in rising order.
   template <class Key, class MakeKey>
   std::span<Key> search(int64_t r, VoxelGrid voxels, Scratch<Key>& memory, MakeKey key) const {
     Key* const keys = memory.get(candidates_of(r) + kChunk);
@@ -42,7 +47,7 @@ class PointIndex {
         for (int i = 0; i < kChunk; ++i) {
           auto local = box.local(x[i], y[i], z[i]);
           inside[i] = int{box.holds(local)} & int{i < count};
-          all[i] = key(points[i], box.voxel(local, voxels));
+          all[i] = key(first + i, points[i], box.voxel(local, voxels));
         }
         if (many_samples_) {
           const int64_t sample = scene_.box_samples[r];

@@ -94,7 +94,10 @@ class HitList {
   Entry* entries_ = nullptr;
 };
 
-constexpr int64_t kHitsAhead = 24;
+// How far to fetch ahead.
+INLINE int64_t hits_ahead(const VoxelPooling& job) {
+  return job.channels <= 16 ? 64 : job.channels <= 64 ? 24 : 12;
+}
 
 // Up to the first KiB of `count` numbers.
 template <class S>
@@ -107,7 +110,7 @@ INLINE void prefetch(const S* first, int64_t count) {
 template <class S>
 INLINE const S* later_features(const VoxelPooling& job, int64_t hit) {
   return job.features.as<const S>() +
-         greater<int64_t>(job.points[lesser(hit + kHitsAhead, job.hits - 1)], 0) * job.channels;
+         greater<int64_t>(job.points[lesser(hit + hits_ahead(job), job.hits - 1)], 0) * job.channels;
 }
 
 template <class T>
@@ -208,19 +211,22 @@ class PointSums {
       : owned_(owned), channels_(job.channels), target_(job.features.as<S>() + owned.begin * channels_) {
     std::memset(static_cast<void*>(target_), 0, owned.size() * channels_ * sizeof(S));
     if constexpr (kWidened) {
-      rows_.resize(owned.size());
-      for (const int64_t point : std::span(job.points, job.hits)) {
-        if (!owned.holds(point) || rows_[point - owned.begin] != 0) continue;
-        used_.push_back(point - owned.begin);
-        rows_[point - owned.begin] = std::ssize(used_);
-      }
+      rows_.resize(owned.size() + 1);  // The last takes the points of others.
+      int32_t* rows = rows_.data();
+      for (const int64_t point : std::span(job.points, job.hits))
+        rows[lesser<uint64_t>(point - owned.begin, owned.size())] = 1;
+      used_.resize(owned.size());
+      int64_t count = 0;
+      for (int64_t point = 0; point < owned.size(); ++point)
+        used_[count] = int32_t(point), count += std::exchange(rows[point], int32_t(count));
+      used_.resize(count);
       wide_.resize(used_.size() * channels_);
     }
   }
 
   INLINE T* of(int64_t point) {
     if constexpr (kWidened) {
-      return &wide_[(rows_[point - owned_.begin] - 1) * channels_];
+      return &wide_[rows_[point - owned_.begin] * channels_];
     } else {
       return target_ + (point - owned_.begin) * channels_;
     }
@@ -240,14 +246,24 @@ class PointSums {
   Range owned_;
   int64_t channels_;
   S* target_;
-  std::vector<int64_t> rows_, used_;  // Rows count from 1.
+  std::vector<int32_t> rows_, used_;
   std::vector<T> wide_;
 };
+
+// Lists the hits whose point is `owned`, and returns how many they are.
+[[gnu::noinline]] int64_t own_hits(const int64_t* points, Range hits, Range owned, int64_t* own) {
+  int64_t count = 0;
+  for (int64_t hit = hits.begin; hit < hits.end; ++hit) {
+    own[count] = hit;
+    count += uint64_t(points[hit] - owned.begin) < uint64_t(owned.size());
+  }
+  return count;
+}
 
 // Adds, in the order of the hits, the gradients of the points `owned`.
 template <class S, class T = Acc<S>>
 void gather_gradients(const VoxelPooling job, Range owned) {
-  constexpr int64_t kVoxelsAtOnce = 2048;
+  constexpr int64_t kVoxelsAtOnce = 8192;
   const int64_t channels = job.channels;
   PointSums<S> sums(job, owned);
   HitList list;
@@ -256,13 +272,10 @@ void gather_gradients(const VoxelPooling job, Range owned) {
     list.expand(job, block_of(job.voxels, kVoxelsAtOnce, index));
     const Range hits = list.hits();
     const auto entries = list.entries();
-    int64_t *own = own_memory.get(hits.size()), count = 0;
-    for (int64_t hit = hits.begin; hit < hits.end; ++hit) {
-      own[count] = hit;
-      count += uint64_t(job.points[hit] - owned.begin) < uint64_t(owned.size());
-    }
+    int64_t* own = own_memory.get(hits.size());
+    const int64_t count = own_hits(job.points, hits, owned, own);
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t hit = own[i], later = own[lesser(i + kHitsAhead, count - 1)];
+      const int64_t hit = own[i], later = own[lesser(i + hits_ahead(job), count - 1)];
       const HitList::Entry entry = entries[hit - hits.begin];
       prefetch(job.pooled.as<const S>() + entries[later - hits.begin].row * channels, channels);
       prefetch(sums.of(job.points[later]), channels);
@@ -301,7 +314,7 @@ template <>
 void VoxelPoolBackward::run<kBackend>() const {
   check_lists(*this);
   const int64_t threads = threads_for((point_count + 2 * hits) * channels),
-                size = ceil_div(point_count, threads);
+                size = lesser<int64_t>(ceil_div(point_count, threads), INT32_MAX);
   dispatch_floating(features.dtype, [&]<class S>() {
     parallel_workers(size > 0 ? ceil_div(point_count, size) : 0, threads, [&](TaskQueue& queue) {
       for (int64_t task = 0; queue.pop(task);) gather_gradients<S>(*this, block_of(point_count, size, task));
