@@ -183,8 +183,9 @@ bool add_in_strips(const MaxPooling& job, bool whole_planes) {
   if (!whole_planes) {
     // Strips repeat the windows that overlap both.
     const int64_t overlap = lesser(y.dilation * (y.kernel - 1) + 1 - y.stride, y.inputs);
-    const int64_t wanted = ceil_div(tasks_for(threads_for(work)), groups),
-                  most = y.inputs / greater<int64_t>(2, 8 * overlap);
+    const auto fitting = [&](int64_t overlaps) { return y.inputs / greater<int64_t>(2, overlaps * overlap); };
+    const int64_t threads = threads_for(work), wanted = ceil_div(tasks_for(threads), groups);
+    const int64_t most = greater(fitting(8), lesser(ceil_div(threads, groups), fitting(2)));
     strip = round_up(ceil_div(y.inputs, clamped<int64_t>(wanted, 1, greater<int64_t>(most, 1))), y.stride);
     const int64_t pieces = greater<int64_t>(
         1, job.input.pixels() * job.input.depth() * (is_sparse(job) ? together : 1) / piece_numbers(job));

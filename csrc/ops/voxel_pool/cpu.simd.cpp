@@ -250,6 +250,16 @@ class PointSums {
   std::vector<T> wide_;
 };
 
+// Without a branch, for one number too.
+template <class V, class Mask>
+INLINE V zero_unless(Mask keep, V value) {
+  if constexpr (std::is_same_v<Mask, bool>) {
+    return std::bit_cast<V>(native_labels(value) & -Label<V>{keep});
+  } else {
+    return choose(keep, value, V(0));
+  }
+}
+
 // Lists the hits whose point is `owned`, and returns how many they are.
 [[gnu::noinline]] int64_t own_hits(const int64_t* points, Range hits, Range owned, int64_t* own) {
   int64_t count = 0;
@@ -264,6 +274,7 @@ class PointSums {
 template <class S, class T = Acc<S>>
 void gather_gradients(const VoxelPooling job, Range owned) {
   constexpr int64_t kVoxelsAtOnce = 8192;
+  constexpr int64_t kFewChannels = 4;  // A part of a vector touches as many cache lines as a whole one.
   const int64_t channels = job.channels;
   PointSums<S> sums(job, owned);
   HitList list;
@@ -281,15 +292,21 @@ void gather_gradients(const VoxelPooling job, Range owned) {
       prefetch(sums.of(job.points[later]), channels);
       const S* grads = job.pooled.as<const S>() + entry.row * channels;
       T* sum = sums.of(job.points[hit]);
-      partition<T>(channels, [&](auto group) INLINE_LAMBDA {
-        Vec<T> grad = group.get(grads, 0);
+      const auto add = [&]<class Group>(Group group, int64_t c) INLINE_LAMBDA {
+        using V = typename Group::Value;
+        V grad = group.get(grads + c, 0);
         if (job.reduction == Reduction::select) {
-          grad = choose(native_labels(group.get(job.winners + hit * channels, 0)) != 0, grad, Vec<T>(0));
+          grad = zero_unless(native_labels(group.get(job.winners + hit * channels + c, 0)) != 0, grad);
         } else if (job.offsets != nullptr) {
-          grad = grad / Vec<T>(T(entry.count));
+          grad = grad / V(T(entry.count));
         }
-        group.put(sum, 0, group.get(sum, 0) + grad);
-      });
+        group.put(sum + c, 0, group.get(sum + c, 0) + grad);
+      };
+      if (channels <= kFewChannels) {
+        for (int64_t c = 0; c < channels; ++c) add(Single<T>{}, c);
+      } else {
+        partition<T>(channels, [&](auto group) INLINE_LAMBDA { add(group, 0); });
+      }
     }
   }
   sums.finish();
