@@ -55,6 +55,9 @@ struct BandPasses {
   static void horizontal(const Band<T>& band, Matrix from, int64_t rows, int64_t inputs, int64_t depth,
                          Matrix to, Scratch<T>& scratch);
 
+  // From this many numbers on, `vertical` likes several outputs at once.
+  static constexpr int64_t kLongRow = 1024, kLongRowsAtOnce = 8;
+
   // Shallow pixels cannot fill a vector, so `horizontal` turns this many rows at a time into the lanes.
   static constexpr int64_t kTurnedRows = 2 * kLanes<T>;
 

@@ -23,6 +23,13 @@ INLINE void sum_rows(Taps<T> taps, Group group, Input&& input, int64_t from_pitc
   unrolled<Count>([&](auto u) INLINE_LAMBDA { group.put(to + u * to_pitch, 0, sums[u]); });
 }
 
+// Asks for a later group of a long row.
+template <class T, class S>
+INLINE void fetch_further(const S* row, int64_t first) {
+  constexpr int64_t kLead = 256;
+  for (int64_t i = 0; i < kMostVectors * kLanes<T>; i += 64 / sizeof(S)) fetch_ahead<kLead>(row, first + i);
+}
+
 // `row_at(index)` points to a row.
 template <class T, class RowAt, class D>
 void sum_columns(const Band<T>& band, Range outputs, const RowAt row_at, std::span<const Range> runs,
@@ -31,14 +38,25 @@ void sum_columns(const Band<T>& band, Range outputs, const RowAt row_at, std::sp
     const int64_t length = run.size() * depth, start = run.begin * depth;
     const bool stepping = run.begin == runs[0].begin && !ahead.idle();
     const auto row = [row_at, start](int index) INLINE_LAMBDA { return row_at(index) + start; };
-    // Short rows take all the outputs through one group. Long ones are written in the order of memory.
-    const int64_t together = length <= kMostVectors * kLanes<T> ? outputs.size() : 1;
+    // Short rows take all the outputs through one group, and longer ones are written in the order of memory.
+    // Rows too long for the nearest cache take a few outputs, whose streams the hardware does not follow.
+    const bool long_rows = length >= BandPasses<T>::kLongRow;
+    const bool grows = long_rows && band.reach(outputs).size() < outputs.size();
+    const int64_t together = length <= kMostVectors * kLanes<T> ? outputs.size()
+                             : long_rows                        ? BandPasses<T>::kLongRowsAtOnce
+                                                                : 1;
     for (int64_t first = outputs.begin; first < outputs.end; first += together) {
+      const int64_t end = lesser(first + together, outputs.end);
       cover<T>(length, [&](auto group) INLINE_LAMBDA {
         D* target = to + (first - outputs.begin) * to_pitch;
-        for (int64_t output = first; output < first + together; ++output, target += to_pitch) {
+        for (int64_t output = first; output < end; ++output, target += to_pitch) {
           if (stepping && group.first == 0) ahead.step();
-          sum_group(band[output], group, row, target);
+          const Taps<T> taps = band[output];
+          if (long_rows && grows) fetch_further<T>(target, group.first);
+          if (long_rows && !grows && taps.size() >= 2) {
+            for (const Tap<T>& tap : taps.last(2)) fetch_further<T>(row(tap.index), group.first);
+          }
+          sum_group(taps, group, row, target);
         }
       });
     }

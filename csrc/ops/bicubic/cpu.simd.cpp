@@ -94,7 +94,9 @@ class Resizer {
       return round_up(rows, LaneBand<T>::kRowsAtOnce);
     }
     if (depth_ < kLanes<T>) return Passes::kTurnedRows;
-    return vertical_first_ ? 1 : clamped<int64_t>(kFarBytes / row_bytes, 12, 32);
+    if (!vertical_first_) return clamped<int64_t>(kFarBytes / row_bytes, 12, 32);
+    return block.inputs.size * depth_ >= Passes::kLongRow && row_bytes <= kFarBytes ? Passes::kLongRowsAtOnce
+                                                                                    : 1;
   }
 
   void shrink(Range rows, const ColumnBlock<T>& block, Workspace& workspace) const {
