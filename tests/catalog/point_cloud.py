@@ -82,6 +82,8 @@ def samples():
     yield roipoint("crowded-box", 3, 33000, 1, 50, extent=1.0)
     yield roipoint("small", 3, 20, 2, 4, "small", extent=1.0)
     yield roipoint("repeats", 5, 300, 14, 64, **OPENPCDET)
+    yield roipoint("repeats-often", 3, 4, 5, 3000, extent=0.5)
+    yield roipoint("repeats-wide-rows", 3, 6, 137, 200, extent=0.5)
     yield roipoint("truncates", 5, 3000, 1, 20)
     yield roipoint("no-points", 2, 0, 30, 4)
     yield roipoint("busy", 20, 5000, 30, 128, "large")
