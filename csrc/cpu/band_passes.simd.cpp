@@ -8,7 +8,8 @@ namespace {
 // `input(index)` points to the numbers of an input.
 template <class T, class Group, class Input, class D>
 INLINE void sum_group(Taps<T> taps, Group group, Input&& input, D* to) {
-  const auto sums = weighted_sum<Group::kCount>(taps, [&](int index) INLINE_LAMBDA {
+  // If it is const, GCC 12 can leave it on the stack.
+  auto sums = weighted_sum<Group::kCount>(taps, [&](int index) INLINE_LAMBDA {
     return [&group, from = input(index)](int u) INLINE_LAMBDA { return group.get(from, u); };
   });
   each(group, [&](auto u) INLINE_LAMBDA { group.put(to, u, sums[u]); });
@@ -17,7 +18,7 @@ INLINE void sum_group(Taps<T> taps, Group group, Input&& input, D* to) {
 // One vector from each of Count rows.
 template <int Count, class T, class Group, class Input, class D>
 INLINE void sum_rows(Taps<T> taps, Group group, Input&& input, int64_t from_pitch, D* to, int64_t to_pitch) {
-  const auto sums = weighted_sum<Count>(taps, [&](int index) INLINE_LAMBDA {
+  auto sums = weighted_sum<Count>(taps, [&](int index) INLINE_LAMBDA {
     return [&, from = input(index)](int u) INLINE_LAMBDA { return group.get(from + u * from_pitch, 0); };
   });
   unrolled<Count>([&](auto u) INLINE_LAMBDA { group.put(to + u * to_pitch, 0, sums[u]); });
