@@ -133,8 +133,6 @@ def _with_avx2(count: int, options: argparse.Namespace) -> list[Result]:
 
 
 def main(options: argparse.Namespace) -> int:
-    if options.allocator == "warm" and options.device == "cpu":
-        torch.ones(2**31, dtype=torch.uint8)  # Or the heap would grow, and fault, in the middle of a short timing.
     own_set = torch.ops.regionops._instruction_set()
     shared = (
         options.sweep // 4 if own_set == "avx512" and options.device == "cpu" and _SET_VARIABLE not in os.environ else 0
