@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/channels_last.h"
+#include "cuda/fixed_point.h"
 #include "cuda/gather_regions.h"
 
 namespace regionops::cuda {
@@ -243,10 +244,45 @@ struct SampleRegions {
   }
 };
 
+// The same gradient, for fixed_point.h.
+template <class Cells>
+struct SampleTerms {
+  Cells cells;
+  DeviceImage argmax;
+  int height, width;
+
+  template <class Emit>
+  DEVICE void operator()(int64_t n, int pixel, int64_t channel, Emit&& emit) const {
+    const auto own = cells.cell(n, pixel);
+    Range samples{0, own.samples()};
+    if (argmax.present()) {
+      int64_t winner[1];
+      Channels<1>{}.read_indices(argmax, argmax.offset(n, channel, 0, pixel), winner);
+      samples = samples.holds(winner[0]) ? Range{winner[0], winner[0] + 1} : Range{};
+    }
+    const float share = argmax.present() ? 1 : float(own.weight());
+    DEVICE_KEEP_LOOP
+    for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
+      const BilinearTap<float> tap = bilinear_tap<float>(own.at(sample), height, width);
+      if (!tap.inside) continue;
+      const auto corner = [&](int y, int x, float weight) {
+        emit({0, own.image, own.part, y, x}, weight * share);
+      };
+      corner(tap.top, tap.left, tap.top_left);
+      corner(tap.top, tap.right, tap.top_right);
+      corner(tap.bottom, tap.left, tap.bottom_left);
+      corner(tap.bottom, tap.right, tap.bottom_right);
+    }
+  }
+};
+
 // `cells.samples_each()` is 0 if cells differ in that.
 template <class S, class Cells>
 void spread_samples(const Cells& cells, const Image& map, const Image& pooled, const Image& argmax,
                     int parts) {
+  const SampleTerms<Cells> terms{cells, argmax, int(map.height), int(map.width)};
+  if (add_in_fixed_point<S, 1>(terms, argmax.present() ? 4 : 4 * cells.samples_each(), pooled, {&map, 1}))
+    return;
   const auto run = [&]<class Pages>(const Pages& pages) {
     const SampleRegions<Cells, Pages> regions{cells,           pages,          Divisor(pooled.pixels()),
                                               int(map.height), int(map.width), parts};

@@ -195,3 +195,26 @@ def test_border_nan_stays_only_as_the_first_sample():
     x = tensor([math.nan, 9, 1, 9, 2]).view(1, 1, 1, 5).repeat(1, 4, 1, 1)
     top = regionops.border_align(x, tensor([[[0, 0, 4, 0]]]), 2)[0, 0, 0]
     assert_values(top, [math.nan, math.nan, 2, 2])
+
+
+@pytest.mark.parametrize(
+    ("grads", "total"),
+    [
+        ([3e38, -3e38, 0], 0),
+        ([1e-30, 2e-30, -4e-30], -1e-30),
+        ([2.0**-130] * 3, 3 * 2.0**-130),
+        ([math.inf, 5, math.inf], math.inf),
+        ([-7, -math.inf, 1e30], -math.inf),
+        ([math.inf, 1, -math.inf], math.nan),
+        ([math.inf, math.nan, 1], math.nan),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_gradient_of_a_pixel_is_as_exact_whatever_its_neighbours_get(grads, total, mode):
+    """Three boxes sample the middle of the left 2 x 2 pixels, and a fourth that of the right ones."""
+    x, rois = full((1, 1, 2, 4), 1.0).requires_grad_(), tensor([[0, 0, 0, 1, 1]] * 3 + [[0, 2, 0, 3, 1]])
+    pooled = regionops.roi_align(x, rois, 1, 1.0, 1, mode=mode)
+    (found,) = torch.autograd.grad(pooled, x, tensor([*grads, 1e-3]).view(4, 1, 1, 1))
+    expected = torch.tensor([total, total, 1e-3, 1e-3]).expand(1, 1, 2, 4) / 4
+    torch.testing.assert_close(found.cpu(), expected, rtol=1e-6, atol=0, equal_nan=True)

@@ -1,6 +1,7 @@
 // The mean over upright boxes, going backward. Each warp tabulates one patch against the tile, a line of bins
 // in each lane, and then all the threads add those patches to their sums.
 #include "cuda/channels_last.h"
+#include "cuda/fixed_point.h"
 #include "cuda/gather_regions.h"
 #include "ops/roi_align/cuda_patches.h"
 
@@ -146,10 +147,30 @@ struct PatchRegions {
   }
 };
 
+// The same gradient, for fixed_point.h.
+template <class G>
+struct BinTerms {
+  Boxes<kMaxLevels> boxes;
+  Divisor across;
+
+  template <class Emit>
+  DEVICE void operator()(int64_t k, int pixel, int64_t /*channel*/, Emit&& emit) const {
+    const PlacedRoi<G> box = boxes.upright_box<G>(k);
+    const int p = across.quotient(pixel), q = pixel - p * int(across.value());
+    for_each_bin_tap(box.roi.y, p, boxes.maps[box.level].height, [&](int y, G down) {
+      for_each_bin_tap(box.roi.x, q, boxes.maps[box.level].width,
+                       [&](int x, G along) { emit({box.level, box.image, 0, y, x}, float(down * along)); });
+    });
+  }
+};
+
 }  // namespace
 
 void spread_separably(const RoiPooling& job) {
   dispatch_storage_and_geometry(job.pooled.dtype, job.rois.dtype, [&]<class S, class G>() {
+    const int64_t ratio = greater(job.sampling.sampling_ratio, 0);
+    const BinTerms<G> terms{Boxes<kMaxLevels>(job), Divisor(job.pooled.width)};
+    if (add_in_fixed_point<S, kMaxLevels>(terms, 4 * ratio * ratio, job.pooled, job.maps)) return;
     const auto run = [&]<class Sums>(const Image& grads) {
       const PatchRegions<S, G, Sums> regions{Boxes<kMaxLevels>(job), Patches(job.pooled), grads};
       gather_regions<S>(regions, regions.patches.count(), job.pooled, job.maps, 1);
