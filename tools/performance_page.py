@@ -126,7 +126,7 @@ SETTINGS = {
     "channels-last": ["--channels-last"],
     "one thread": ["--threads=1"],
 }
-SEED = 2029
+SEED = 2030
 HALF_CASES = ["roi-box-head", "roi-mask-head", "roi-pyramid", "border", "large"]
 
 
