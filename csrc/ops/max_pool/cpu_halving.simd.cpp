@@ -11,7 +11,7 @@
 namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
-constexpr int64_t kShortestRow = 20;
+constexpr int64_t kShortestRow = 20, kLongestRow = 1 << 16;  // One row is copied.
 constexpr int64_t kLead = 4096;  // In numbers. Without fetching ahead, a large call takes twice as long.
 
 // A tensor that may be read a little past the end of any row. Its last rows come from a padded copy.
@@ -135,7 +135,7 @@ bool pool(const MaxPooling& job) {
 }  // namespace
 
 bool pool_by_halving(const MaxPooling& job) {
-  if (job.input.depth() > 1 || job.x.inputs < kShortestRow) return false;
+  if (job.input.depth() > 1 || job.x.inputs < kShortestRow || job.x.inputs > kLongestRow) return false;
   if (job.indices.present() && job.indices.dtype != DType::uint8) return false;
   return pool<2>(job) || pool<3>(job);
 }
