@@ -15,6 +15,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_SKIP_RPATH ON)  # torch is loaded first.
 
+set(REGIONOPS_TUNE_ONLY "" CACHE STRING "An instruction set. The others are then slow, and the build takes half the time")
+if(REGIONOPS_TUNE_ONLY)  # Parsing headers is most of the time of a small file.
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 5)
+endif()
+
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
@@ -69,10 +75,11 @@ set(INSTRUCTION_SETS baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND INSTRUCTION_SETS avx2 avx512)
 endif()
-set(REGIONOPS_TUNE_ONLY "" CACHE STRING "An instruction set. The others are then slow, but build in a third of the time")
 foreach(set IN LISTS INSTRUCTION_SETS)
   add_kernels(${set} ${set})
-  if(REGIONOPS_TUNE_ONLY AND NOT set STREQUAL REGIONOPS_TUNE_ONLY)
+  if(set STREQUAL REGIONOPS_TUNE_ONLY)
+    set_target_properties(${set} PROPERTIES UNITY_BUILD OFF)  # It would change what is inlined.
+  elseif(REGIONOPS_TUNE_ONLY)
     target_compile_options(${set} PRIVATE -Og -DREGIONOPS_UNTUNED)
   endif()
   target_link_libraries(regionops PRIVATE ${set})

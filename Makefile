@@ -20,10 +20,12 @@ endif
 # Python is not instrumented, so a sanitizer's runtime has to be loaded ahead of it.
 runtime = $(shell $(CXX) -print-file-name=lib$(1).so)
 WITH_GCC_LIBRARY = --gcc-install-dir=$(dir $(shell $(CXX) -print-libgcc-file-name))  # For clang.
-UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$(call runtime,asan) $(call runtime,stdc++)"
+UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0$(1) LD_PRELOAD="$(call runtime,asan) $(call runtime,stdc++)"
 UNDER_TSAN = OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1 setarch -R env LD_PRELOAD=$(call runtime,tsan)
+# AddressSanitizer cannot follow their stacks, and trying takes a fifth of the time.
+FOR_FIBERS = :detect_stack_use_after_return=0:malloc_context_size=0
 ON_HOST = REGIONOPS_TEST_BACKEND=cuda-on-host REGIONOPS_TEST_LIBRARY=$(BUILD)/libcuda_on_host_$(1).so
-SANITIZED = $(UNDER_ASAN) REGIONOPS_CPU=$(if $(filter x86_64,$(shell uname -m)),avx2,baseline) \
+SANITIZED = $(call UNDER_ASAN,) REGIONOPS_CPU=$(if $(filter x86_64,$(shell uname -m)),avx2,baseline) \
 	REGIONOPS_TEST_LIBRARY=$(BUILD)/libsanitized.so
 
 .PHONY: demo test test-cpu test-integration test-portable test-cuda-on-host sanitize test-large \
@@ -64,7 +66,7 @@ test-portable: build/test-programs
 	REGIONOPS_TEST_BACKEND=portable $(PYTEST) tests/operators tests/portable
 
 test-cuda-on-host: build/test-programs
-	$(call ON_HOST,address) $(UNDER_ASAN) $(PYTEST) -s tests/operators tests/cuda_on_host
+	$(call ON_HOST,address) $(call UNDER_ASAN,$(FOR_FIBERS)) $(PYTEST) -s tests/operators tests/cuda_on_host
 	$(call ON_HOST,thread) $(UNDER_TSAN) $(PYTEST) -s tests/operators/test_values.py \
 		-k "reference and float32 and (small or c17 or busy or bins) and not max_pool"
 

@@ -47,7 +47,7 @@ endif()
 add_custom_target(test_programs DEPENDS cuda_on_host_address cuda_on_host_thread cpp_example)
 
 # Built elsewhere, and listed so that clang-tidy has their flags.
-add_library(test_sources OBJECT private_device/device.cpp fuzz/operators.cpp)
+add_library(test_sources OBJECT private_device/device.cpp fuzz/operators.cpp ${PROJECT_SOURCE_DIR}/examples/cpp/roi_align.cpp)
 target_link_libraries(test_sources PRIVATE common)
 if(REGIONOPS_CUDA)
   set_target_properties(regionops_cuda PROPERTIES CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_SOURCE_DIR}/build/keep_resource_report.sh)

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kRingBytes =
     16 << 20;  // For each thread. Taller regions are read in place, or added in strips.
-constexpr int64_t kPlanesAtOnce = 16;     // When reading NCHW in place.
+constexpr int64_t kPlanesInPlace = 16;    // How many are read at a time.
 constexpr int64_t kRegionsAtOnce = 1024;  // Their plans stay in cache from one block of planes to the next.
 constexpr int64_t kChannelsLastBytes = 256;  // Of each pixel, when accumulating a channels-last map.
 
@@ -188,7 +188,7 @@ void Sweep::read() {
     const int64_t block = map.channels_last ? channels
                           : worth_a_ring    ? depth
                           : planar          ? kPlanarChannels
-                                            : kPlanesAtOnce;
+                                            : kPlanesInPlace;
     const bool dense = planar && load.rows.size() * load.columns.size() <= 4 * load.area;
     const int64_t blocks = ceil_div(channels, block), count = std::ssize(load.footprints);
     const int64_t least = worth_a_ring ? 1 : count / kRegionsAtOnce;

@@ -28,9 +28,10 @@ def require(condition, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
-def compile_commands(target):
+def flags_of(target):
     entries = json.loads((BUILD / "compile_commands.json").read_text())
-    return [shlex.split(entry["command"]) for entry in entries if f"/{target}.dir/" in entry["command"]]
+    words = next(shlex.split(entry["command"]) for entry in entries if f"/{target}.dir/" in entry["command"])
+    return [word for word in words if word.startswith(("-D", "-I", "-std"))] + words[words.index("-isystem") :][:2]
 
 
 @pytest.mark.parametrize("name", ["regionops", "regionops_cuda"])
@@ -66,27 +67,22 @@ print(torch.ops.regionops._instruction_set())
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="built natively")
-def test_compiles_for_aarch64(tmp_path):
+@pytest.mark.parametrize("target", ["baseline", "regionops"])
+def test_compiles_for_aarch64(target):
     compiler = os.environ.get("AARCH64_CXX")
     require(compiler, "a cross compiler in AARCH64_CXX")
-    kernels, header = compile_commands("baseline"), tmp_path / "vectors.h"
-    assert len(kernels) > 15
-    flags = [flag for flag in kernels[0] if flag.startswith(("-D", "-I", "-std"))]
-    flags += ["-isystem", kernels[0][kernels[0].index("-isystem") + 1]]
-    shutil.copy(BUILD / "CMakeFiles/baseline.dir/cmake_pch.hxx", header)
-    output_of(compiler, *flags, "-x", "c++-header", header)
-    output_of(compiler, *flags, "-fsyntax-only", "-include", header, *ROOT.glob("csrc/**/*.simd.cpp"))
-    for _, *arguments in compile_commands("regionops"):
-        if arguments[-1].endswith(("instruction_set.cpp", "border_align/operators.cpp")):  # These ask for the CPU.
-            arguments[arguments.index("-o") + 1] = tmp_path / "object.o"
-            output_of(compiler, *arguments, "-fsyntax-only", cwd=BUILD)
+    sources = sorted({*ROOT.glob("csrc/**/*.cpp")} - {*ROOT.glob("csrc/cuda/*")})
+    sources = [path for path in sources if path.name.endswith(".simd.cpp") == (target == "baseline")]
+    assert len(sources) > 10
+    unit = "".join(f'#include "{path}"\n' for path in sources)
+    output_of(compiler, *flags_of(target), "-fsyntax-only", "-x", "c++", "-", input=unit)
 
 
 def test_cuda_kernels_do_not_spill():
-    reports = "".join(path.read_text() for path in BUILD.glob("CMakeFiles/regionops_cuda.dir/csrc/ops/*/*.log"))
+    reports = "".join(path.read_text() for path in BUILD.glob("CMakeFiles/regionops_cuda.dir/**/*.log"))
     require("sm_90" in reports, "nvcc, and a build for sm_90")
     found = re.findall(r"for 'sm_90'\n.*Function properties for (\S+)\n.* (\d+) bytes spill stores", reports)
-    spills = {name: int(spilled) for name, spilled in found}
+    spills = {name: int(spilled) for name, spilled in found if name.startswith("_ZN9regionops")}
     assert len(spills) > 100
     # PoolPatches spills only for long bins. GatherTiles is faster with a few spills than with fewer warps.
     allowed = {name: 320 if re.search("PoolPatches|GatherTiles", name) else 0 for name in spills}

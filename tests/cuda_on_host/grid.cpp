@@ -9,6 +9,7 @@
 #include <mutex>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "cuda/runtime.h"
@@ -26,38 +27,62 @@ extern "C" {
 namespace {
 
 constexpr int kWarp = 32, kMostThreads = 256;
-constexpr size_t kStackBytes = size_t{64} << 10;
+constexpr size_t kStackBytes = (size_t{64} << 10) + 320;  // Off a power of two, for the caches.
 constexpr unsigned kSwitchWithoutOrdering = 1;
 
 struct Fiber {
-  ucontext_t start{};
   std::array<void*, 5> paused{};  // Null until it has run.
   void* sanitizer = nullptr;
-  std::vector<char> stack;
-  const unsigned* awaited = nullptr;  // It sleeps while this generation is `seen`.
-  unsigned seen = 0;
-  double offered = 0;  // To a shuffle.
-  bool done = true;
+  Fiber* next = nullptr;  // In the Queue that it waits in.
+  unsigned thread = 0;
+  std::array<double, 2> offered{};  // To a shuffle, by its generation's parity.
+};
+
+class Queue {
+ public:
+  void push(Fiber& fiber) { append({&fiber, &fiber}); }
+  void take_all(Queue& other) {
+    if (other.ends_.first != nullptr) append(std::exchange(other.ends_, {}));
+  }
+  Fiber* pop() {
+    if (ends_.first == ends_.last) return std::exchange(ends_, {}).first;
+    return std::exchange(ends_.first, ends_.first->next);
+  }
+
+ private:
+  struct Ends {
+    Fiber *first, *last;
+  } ends_{};
+
+  void append(Ends more) {
+    (ends_.first == nullptr ? ends_.first : ends_.last->next) = more.first;
+    ends_.last = more.last;
+  }
 };
 
 struct Barrier {
-  int waiting = 0;
+  Queue waiting;
+  int arrived = 0;
   unsigned generation = 0;
   std::array<unsigned, 2> votes{};  // By the generation's parity. Their addresses also carry the ordering.
 };
 
 struct Grid {
   unsigned thread = 0, block = 0;
-  int threads = 0;
+  int threads = 0, unfinished = 0;
   const std::function<void()>* body = nullptr;
-  Fiber scheduler;
+  Fiber launcher;
   std::array<Fiber, kMostThreads> fibers;
+  Queue ready;
   Barrier block_barrier;
   std::array<Barrier, kMostThreads / kWarp> warp_barriers;
   char started = 0, finished = 0;
   std::mt19937 random;  // Unseeded, so that a failure repeats.
   std::mutex mutex;
 } grid;
+
+std::array<ucontext_t, kMostThreads> starts;
+std::array<std::array<char, kStackBytes>, kMostThreads> stacks;
 
 void release(void* address) {
   if (__tsan_release != nullptr) __tsan_release(address);
@@ -68,30 +93,35 @@ void acquire(void* address) {
 }
 
 [[gnu::noinline]] void resume(Fiber& fiber) {
-  if (fiber.paused[1] == nullptr) setcontext(&fiber.start);
+  if (fiber.paused[1] == nullptr) setcontext(&starts[fiber.thread]);
   __builtin_longjmp(fiber.paused.data(), 1);
 }
 
-// swapcontext would take most of the time, in system calls.
-[[gnu::noinline]] void switch_fibers(Fiber& from, Fiber& to) {
-  if (__tsan_switch_to_fiber != nullptr) __tsan_switch_to_fiber(to.sanitizer, kSwitchWithoutOrdering);
-  if (__builtin_setjmp(from.paused.data()) == 0) resume(to);
+// Lets the next fiber run. swapcontext would take most of the time, in system calls.
+[[gnu::noinline]] void pause(Fiber& self) {
+  Fiber* next = grid.unfinished == 0 ? &grid.launcher : grid.ready.pop();
+  if (next == nullptr) {
+    std::fputs("some threads wait at a barrier that others never reach\n", stderr);
+    std::abort();
+  }
+  grid.thread = next->thread;
+  if (__tsan_switch_to_fiber != nullptr) __tsan_switch_to_fiber(next->sanitizer, kSwitchWithoutOrdering);
+  if (__builtin_setjmp(self.paused.data()) == 0) resume(*next);
 }
 
 // Returns the votes of all the parties.
 unsigned arrive(Barrier& barrier, int parties, unsigned vote, bool orders_memory) {
   Fiber& self = grid.fibers[grid.thread];
   unsigned& votes = barrier.votes[barrier.generation % 2];
-  votes = barrier.waiting == 0 ? vote : votes | vote;
+  votes = barrier.arrived == 0 ? vote : votes | vote;
   if (orders_memory) release(&votes);
-  if (++barrier.waiting == parties) {
-    barrier.waiting = 0;
+  if (++barrier.arrived == parties) {
+    barrier.arrived = 0;
     ++barrier.generation;
+    grid.ready.take_all(barrier.waiting);
   } else {
-    self.awaited = &barrier.generation;
-    self.seen = barrier.generation;
-    switch_fibers(self, grid.scheduler);
-    self.awaited = nullptr;
+    barrier.waiting.push(self);
+    pause(self);
   }
   if (orders_memory) acquire(&votes);
   return votes;
@@ -102,18 +132,19 @@ void fiber_main() {
     acquire(&grid.started);
     (*grid.body)();
     release(&grid.finished);
-    grid.fibers[grid.thread].done = true;
-    switch_fibers(grid.fibers[grid.thread], grid.scheduler);
+    --grid.unfinished;
+    pause(grid.fibers[grid.thread]);
   }
 }
 
-void wake(Fiber& fiber) {
-  fiber.done = false;
-  if (!fiber.stack.empty()) return;
-  fiber.stack.resize(kStackBytes);
-  getcontext(&fiber.start);
-  fiber.start.uc_stack = {fiber.stack.data(), 0, kStackBytes};
-  makecontext(&fiber.start, fiber_main, 0);
+void wake(unsigned thread) {
+  Fiber& fiber = grid.fibers[thread];
+  grid.ready.push(fiber);
+  if (fiber.paused[1] != nullptr) return;
+  fiber.thread = thread;
+  getcontext(&starts[thread]);
+  starts[thread].uc_stack = {stacks[thread].data(), 0, kStackBytes};
+  makecontext(&starts[thread], fiber_main, 0);
   if (__tsan_create_fiber != nullptr) fiber.sanitizer = __tsan_create_fiber(0);
 }
 
@@ -125,22 +156,10 @@ std::vector<unsigned> shuffled(int64_t count) {
 }
 
 void run_fibers(const std::vector<unsigned>& order) {
-  for (const unsigned thread : order) wake(grid.fibers[thread]);
+  std::ranges::for_each(order, wake);
+  grid.unfinished = grid.threads;
   release(&grid.started);
-  for (int left = grid.threads; left > 0;) {
-    bool moved = false;
-    for (const unsigned thread : order) {
-      Fiber& fiber = grid.fibers[thread];
-      if (fiber.done || (fiber.awaited != nullptr && *fiber.awaited == fiber.seen)) continue;
-      grid.thread = thread;
-      switch_fibers(grid.scheduler, fiber);
-      left -= fiber.done ? 1 : 0;
-      moved = true;
-    }
-    if (moved) continue;
-    std::fputs("some threads wait at a barrier that others never reach\n", stderr);
-    std::abort();
-  }
+  pause(grid.launcher);
   acquire(&grid.finished);
 }
 
@@ -159,12 +178,10 @@ unsigned __ballot_sync(unsigned /*mask*/, bool vote) {
 }
 
 double shuffle(double value, int distance) {
-  const unsigned thread = grid.thread;
-  grid.fibers[thread].offered = value;
+  const unsigned thread = grid.thread, parity = grid.warp_barriers[thread / kWarp].generation % 2;
+  grid.fibers[thread].offered[parity] = value;
   __ballot_sync(~0U, false);
-  const double taken = grid.fibers[thread ^ distance].offered;
-  __ballot_sync(~0U, false);
-  return taken;
+  return grid.fibers[thread ^ distance].offered[parity];
 }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
@@ -173,7 +190,7 @@ void regionops::cuda::run_grid(int64_t blocks, int threads, bool has_barriers,
   const std::lock_guard lock(grid.mutex);
   grid.threads = threads;
   grid.body = &thread;
-  if (__tsan_get_current_fiber != nullptr) grid.scheduler.sanitizer = __tsan_get_current_fiber();
+  if (__tsan_get_current_fiber != nullptr) grid.launcher.sanitizer = __tsan_get_current_fiber();
   const std::vector<unsigned> order = shuffled(threads);
   for (const unsigned block : shuffled(blocks)) {
     grid.block = block;

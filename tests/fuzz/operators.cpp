@@ -1,8 +1,11 @@
 // A libFuzzer target that calls every operator through the dispatcher. Calls are mostly well formed, so that
 // they reach the plans and kernels, with any argument liable to be wrong. An exception is a fine answer.
-#include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/scalar_tensor.h>
 
 #include <bit>
 #include <limits>

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from backend import NAME
 from catalog import SMALL_SAMPLES
 from helpers import assert_matches, assert_same, noise, on_device
 from torch.autograd import forward_ad
@@ -20,7 +21,8 @@ def reference_of(sample):
 @each_operator
 def test_gradcheck(sample):
     inputs = tuple(x.requires_grad_() for x in inputs_of(sample))
-    assert torch.autograd.gradcheck(sample, inputs, check_forward_ad=True)
+    # The backends share their derivative rules, so one of them goes through the whole Jacobian.
+    assert torch.autograd.gradcheck(sample, inputs, check_forward_ad=True, fast_mode=NAME != "cpu")
     assert torch.autograd.gradgradcheck(sample, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 

@@ -81,7 +81,7 @@ void upsample_backward_into(const Tensor& grad_output, const IntList& output_siz
   backward(grad_output, output_size, input_size, {align_corners, h, w, antialias}, channels_last, &out);
 }
 
-const Library kOperators =
+const Library kBicubicOperators =
     Library()
         .add<upsample>(
             "upsample_bicubic2d(Tensor input, SymInt[] output_size, bool align_corners, float? "

@@ -7,8 +7,8 @@ namespace regionops {
 namespace {
 
 constexpr int64_t kLongestWalk = 32;  // Beyond this many pixels it is faster to add one channel at a time.
-constexpr int kVectorsAtOnce = 4;
-constexpr int kFewChannels = 4;
+constexpr int kVectorsSpread = 4;
+constexpr int kSpreadSingly = 4;  // Up to this many channels.
 constexpr int kNowhere = -2;
 
 // For each of Count gradients, the pixel before its winner, and its shares for that pixel and the next.
@@ -103,7 +103,7 @@ class BorderSpreader {
 
   void operator()(const Footprint& footprint, const Window& window) {
     const RegionBoxes<G> boxes(job_, footprint);
-    const bool few = job_.pooled.channels <= kFewChannels;
+    const bool few = job_.pooled.channels <= kSpreadSingly;
     const int64_t pitch = few ? window.channels.size() : round_up(window.channels.size(), kLanes<T>);
     const int64_t size = kRegionBoxes * kSides * pitch;
     T *grads = staging_.get(2 * size), *labels = grads + size;
@@ -131,7 +131,7 @@ class BorderSpreader {
       const Range walk = sides.walk(k);
       if (walk.empty()) continue;
       const SideSums<AlongRow, T> sums(sides, k, window, offset);
-      partition<T, kVectorsAtOnce>(pitch, [&]<class Group>(Group group) INLINE_LAMBDA {
+      partition<T, kVectorsSpread>(pitch, [&]<class Group>(Group group) INLINE_LAMBDA {
         constexpr int kCount = Group::kCount * kLanes<T>;
         Shares<T, kCount> shares;
         KEEP_LOOP
@@ -148,7 +148,7 @@ class BorderSpreader {
   template <bool AlongRow>
   static void spread_boxes(const Sides<T, G>& sides, int64_t boxes, const T* grads, const T* labels,
                            int64_t channels, int64_t offset, const Window window) {
-    std::array<Shares<T, kRegionBoxes>, kFewChannels> shares;
+    std::array<Shares<T, kRegionBoxes>, kSpreadSingly> shares;
     for (int64_t c = 0; c < channels; ++c) {
       alignas(64) PerBox<T> grad, winner;
       for (int64_t k = 0, at = c; k < kRegionBoxes; ++k, at += kSides * channels)
@@ -174,7 +174,7 @@ template <>
 void BorderAlignBackward::run<kBackend>() const {
   dispatch_sums_and_geometry(map.dtype, boxes.dtype, [&]<class T, class G> {
     Sweep sweep = sweep_of<G>(*this);
-    sweep.unpadded = pooled.channels <= kFewChannels;
+    sweep.unpadded = pooled.channels <= kSpreadSingly;
     sweep.make_visitor = [&] -> Sweep::Visit {
       return std::bind_front(&BorderSpreader<T, G>::operator(),
                              std::make_shared<BorderSpreader<T, G>>(*this));

@@ -7,8 +7,8 @@
 namespace regionops {
 namespace {
 
-constexpr int kVectorsAtOnce = 4;
-constexpr int kFewChannels = 2;
+constexpr int kVectorsPooled = 4;
+constexpr int kPooledSingly = 2;  // Up to this many channels.
 constexpr int kSamplesAtOnce = 32;
 constexpr int kOffMap = 2 * kSamplesAtOnce;  // After the line come two zeros.
 
@@ -29,7 +29,7 @@ class BorderPooler {
     const RegionBoxes<G> boxes(job_, footprint);
     const int64_t channels = window.channels.size();
     boxes_in_lanes_ =
-        window.rows.table == nullptr && (window.channel_stride != 1 || channels <= kFewChannels);
+        window.rows.table == nullptr && (window.channel_stride != 1 || channels <= kPooledSingly);
     pitch_ = boxes_in_lanes_ ? channels : round_up(channels, kLanes<T>);
     const int64_t size = kRegionBoxes * kSides * pitch_;
     values_ = staging_.get(2 * size), labels_ = values_ + size;
@@ -47,7 +47,7 @@ class BorderPooler {
   }
 
  private:
-  static constexpr int kSlot = kVectorsAtOnce * kLanes<T>;
+  static constexpr int kSlot = kVectorsPooled * kLanes<T>;
 
   // One sample of each box.
   struct Samples {
@@ -155,7 +155,7 @@ class BorderPooler {
     for (int64_t k = 0; k < boxes; ++k) {
       if (k % kSides == 0) window.ahead->step();
       const int begin = sides.begin[k], last = sides.end[k] - 1;
-      partition<T, kVectorsAtOnce>(readable, [&]<class Group>(Group group) INLINE_LAMBDA {
+      partition<T, kVectorsPooled>(readable, [&]<class Group>(Group group) INLINE_LAMBDA {
         const auto on_line = at_start(Whole<T, Group::kCount>{});
         if (begin <= last) {
           const int64_t offset = side * window.part_stride + group.first;
@@ -216,7 +216,7 @@ void BorderAlignForward::run<kBackend>() const {
   dispatch_sums_and_geometry(map.dtype, boxes.dtype, [&]<class T, class G> {
     Sweep sweep = sweep_of<G>(*this);
     sweep.can_stream = true;
-    sweep.planar = !map.channels_last && pooled.channels <= kFewChannels;
+    sweep.planar = !map.channels_last && pooled.channels <= kPooledSingly;
     sweep.make_visitor = [&] -> Sweep::Visit {
       return std::bind_front(&BorderPooler<T>::template visit<G>, std::make_shared<BorderPooler<T>>(*this));
     };

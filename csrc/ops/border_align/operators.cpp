@@ -79,7 +79,7 @@ Tensor border_align_backward(const Tensor& grad_output, const Tensor& boxes, con
   return grad_input;
 }
 
-const Library kOperators =
+const Library kBorderAlignOperators =
     Library()
         .add<border_align>(
             "border_align(Tensor input, Tensor boxes, int pool_size, bool channels_last=False) -> Tensor")

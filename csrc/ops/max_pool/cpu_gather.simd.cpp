@@ -15,7 +15,7 @@
 namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
-constexpr int64_t kShortestRow = 20;
+constexpr int64_t kShortestGathered = 20;
 // In numbers. Fetching ahead takes a third off a large backward.
 constexpr int64_t kSourceLead = 512, kResultLead = 1536;
 
@@ -194,7 +194,7 @@ std::optional<int64_t> gather(const MaxPooling& job) {
       if (job.input.depth() >= kLanes<Acc<S>>) strips = gather_strips<W, S, true>;
     }
     if constexpr (W::kStride == 2) {
-      if (job.input.depth() == 1 && job.x.inputs >= kShortestRow && job.x.outputs <= kLongestPadded)
+      if (job.input.depth() == 1 && job.x.inputs >= kShortestGathered && job.x.outputs <= kLongestPadded)
         strips = gather_strips<W, S, false>;
     }
     if (strips == nullptr) return {};

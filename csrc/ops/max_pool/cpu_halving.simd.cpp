@@ -12,7 +12,7 @@ namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
 constexpr int64_t kShortestRow = 20;
-constexpr int64_t kLead = 4096;  // In numbers. Without fetching ahead, a large call takes twice as long.
+constexpr int64_t kInputLead = 4096;  // In numbers. Without fetching ahead, a large call takes twice as long.
 
 // The rows under one row of windows. For one that is padding, a real neighbour stands in.
 template <int Kernel, class S>
@@ -42,7 +42,7 @@ INLINE void pool_row(const Rows<Kernel, S>& rows, const PoolAxis& x, S* values, 
 
   for (int64_t q = 0; q < x.outputs; q += kLanes<T>, first_real = decltype(first_real){}) {
     for (int64_t i = 0; i < 4 * kLanes<T>; i += 64 / sizeof(S))
-      fetch_ahead<kLead>(rows.pixels.back(), x.inputs + 4 * q + i);
+      fetch_ahead<kInputLead>(rows.pixels.back(), x.inputs + 4 * q + i);
     const int64_t left = length - 2 * q;
     Vec<T> best, winner;
     unrolled<kSplitRows>([&](auto i) INLINE_LAMBDA {

@@ -175,7 +175,7 @@ void max_pool2d_backward_into(const Tensor& grad_output, const IntList& input_si
 
 #define WINDOWS "int[] kernel_size, int[] stride, int[] padding, int[] dilation, bool ceil_mode, "
 
-const Library kOperators =
+const Library kMaxPoolOperators =
     Library()
         .add<max_pool2d>("max_pool2d(Tensor input, " WINDOWS "bool channels_last=False) -> Tensor")
         .add<max_pool2d_with_indices>("max_pool2d_with_indices(Tensor input, " WINDOWS

@@ -121,7 +121,7 @@ Tensor roipoint_indices(const Tensor& points, const Tensor& boxes, int64_t count
 
 #define CONVENTION "bool z_is_center=False, float margin=0.0"
 
-const Library kOperators =
+const Library kPointIndexOperators =
     Library()
         .add<roi_voxelize>(
             "roi_voxelize(Tensor rois, Tensor pts, int[] out_size, int? max_pts_per_voxel=None, " CONVENTION

@@ -23,8 +23,8 @@ template <class T>
 using Plan = BoxPlans<T, BoxPlan<T>>;
 
 template <class T>
-BoxPlan<T> plan_box(const Image& pooled, Direction direction, BoxBands<T>&& bands, Footprint& footprint,
-                    std::pmr::memory_resource* /*memory*/) {
+BoxPlan<T> plan_bands(const Image& pooled, Direction direction, BoxBands<T>&& bands, Footprint& footprint,
+                      std::pmr::memory_resource* /*memory*/) {
   auto columns = bands.x.compact(BandPasses<T>::cheap_gap(pooled.channels));
   footprint.reads = bands.y.tap_count() * columns.size + pooled.pixels();
   if (direction == Direction::backward) bands.x = bands.x.transposed(columns.size);
@@ -128,7 +128,7 @@ void pool_separably(const RoiPooling& job, Direction direction) {
     sweep.vectors = job.pooled.pixels() <= 9 && job.maps[0].width <= 128 ? 4 : 1;
     sweep.can_stream = true;
     sweep.read_cost = 1.25;  // Rows are read in vectors.
-    const Plan<T> plan(job, sweep.footprints, std::bind_front(plan_box<T>, job.pooled, direction));
+    const Plan<T> plan(job, sweep.footprints, std::bind_front(plan_bands<T>, job.pooled, direction));
     sweep.make_visitor = [&] -> Sweep::Visit {
       const auto pass = direction == Direction::forward ? &BoxPooler<T>::forward : &BoxPooler<T>::backward;
       return std::bind_front(pass, std::make_shared<BoxPooler<T>>(job.pooled, plan));

@@ -226,7 +226,7 @@ Tensor roi_levels(const Tensor& rois, const std::vector<double>& scales, double 
   return levels;
 }
 
-const Library kOperators =
+const Library kRoiAlignOperators =
     Library()
         .add<roi_align>(
             "roi_align(Tensor input, Tensor rois, SymInt[] output_size, float spatial_scale, int "

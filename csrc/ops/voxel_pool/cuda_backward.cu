@@ -16,7 +16,7 @@ struct alignas(16) Source {
 };
 
 // Pairs each hit with its point, for sorting. One that the lists name wrongly goes last.
-struct ListHits {
+struct KeyHits {
   VoxelPooling job;
   Pairs pairs;
   Source* sources;
@@ -158,7 +158,7 @@ template <>
 void VoxelPoolBackward::run<Backend::cuda>() const {
   const PairBuffer pairs(hits);
   const Workspace<Source> sources(hits);
-  for_each_index(hits, ListHits{*this, pairs.get(), sources.get()});
+  for_each_index(hits, KeyHits{*this, pairs.get(), sources.get()});
   const PairBuffer by_point = pairs.sorted(point_count);
   const Workspace<int64_t> starts(point_count + 1);
   for_each_index(point_count + 1, FindStarts{by_point.get().keys, hits, starts.get()});

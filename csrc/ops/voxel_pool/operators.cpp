@@ -141,7 +141,7 @@ Tensor voxel_pool_backward(const Tensor& grad_output, int64_t num_points, const 
 
 #define LISTS "Tensor? offsets, Tensor points, Tensor? coords, SymInt[] dense_size"
 
-const Library kOperators =
+const Library kVoxelPoolOperators =
     Library()
         .add<voxel_pool>("voxel_pool(Tensor pts_feature, " LISTS ", Tensor? winners=None) -> Tensor")
         .add<voxel_pool_backward>("voxel_pool_backward(Tensor grad_output, SymInt num_points, " LISTS
