@@ -15,10 +15,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_SKIP_RPATH ON)  # torch is loaded first.
 
-set(REGIONOPS_TUNE_ONLY "" CACHE STRING "An instruction set. The others are then slow, and the build takes half the time")
-if(REGIONOPS_TUNE_ONLY)  # Parsing headers is most of the time of a small file.
-  set(CMAKE_UNITY_BUILD ON)
+set(REGIONOPS_TUNE_ONLY "" CACHE STRING "For a quick build: an instruction set. Older ones are slow, and newer ones left out")
+if(REGIONOPS_TUNE_ONLY)
+  set(CMAKE_UNITY_BUILD ON)  # Parsing headers is most of the time of a small file.
   set(CMAKE_UNITY_BUILD_BATCH_SIZE 5)
+  set(CMAKE_CUDA_FLAGS_RELEASE -DNDEBUG)  # Device code is optimised all the same.
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -38,6 +39,10 @@ target_compile_options(common INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math;-Wall;-Wno-psabi>"
   $<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-bitwise-instead-of-logical>)  # It is how to avoid a branch.
 
+# Loading a library registers its operators, so it exports nothing, not even the standard library's templates.
+file(CONFIGURE OUTPUT exports.map CONTENT "{ local: *; };")
+set(NO_EXPORTS LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map)
+
 set(STABLE_ABI TORCH_TARGET_VERSION=0x020a000000000000)
 file(GLOB OPERATORS CONFIGURE_DEPENDS csrc/ops/*/operators.cpp)
 file(GLOB_RECURSE SIMD_SOURCES CONFIGURE_DEPENDS csrc/*.simd.cpp)
@@ -52,6 +57,7 @@ list(APPEND CPU_BINDINGS ${OPERATORS})
 add_library(regionops SHARED ${CPU_BINDINGS})
 target_compile_definitions(regionops PRIVATE REGIONOPS_DISPATCH_KEY="CPU" REGIONOPS_DEFINES_SCHEMAS)
 target_link_libraries(regionops PRIVATE common core ${TORCH_CPU})
+target_link_options(regionops PRIVATE ${NO_EXPORTS})
 install(TARGETS regionops LIBRARY DESTINATION regionops)
 
 set(baseline_CAPABILITY DEFAULT)
@@ -82,8 +88,13 @@ foreach(set IN LISTS INSTRUCTION_SETS)
   elseif(REGIONOPS_TUNE_ONLY)
     target_compile_options(${set} PRIVATE -Og -DREGIONOPS_UNTUNED)
   endif()
-  target_link_libraries(regionops PRIVATE ${set})
 endforeach()
+if(REGIONOPS_TUNE_ONLY)
+  string(REGEX MATCH ".*${REGIONOPS_TUNE_ONLY}" INSTRUCTION_SETS "${INSTRUCTION_SETS}")
+endif()
+list(GET INSTRUCTION_SETS -1 NEWEST_SET)
+target_compile_definitions(regionops PRIVATE REGIONOPS_NEWEST_SET=${NEWEST_SET})
+target_link_libraries(regionops PRIVATE ${INSTRUCTION_SETS})
 
 # CUDA is a second library, because one that names CUDA's stream function cannot load beside a CPU-only torch.
 add_library(cuda_operators OBJECT EXCLUDE_FROM_ALL ${OPERATORS} csrc/cuda/session.cpp)
@@ -124,7 +135,7 @@ if(REGIONOPS_CUDA)
   file(CONFIGURE OUTPUT stub.cpp CONTENT "")
   add_library(torch_cuda SHARED ${PROJECT_BINARY_DIR}/stub.cpp)
   target_link_libraries(regionops_cuda PRIVATE -Wl,--no-as-needed torch_cuda -Wl,--as-needed)
-  target_link_options(regionops_cuda PRIVATE -Wl,--exclude-libs,ALL)
+  target_link_options(regionops_cuda PRIVATE ${NO_EXPORTS})
   install(TARGETS regionops_cuda LIBRARY DESTINATION regionops)
 endif()
 

@@ -24,7 +24,7 @@ get_target_property(CORE_SOURCES core SOURCES)
 list(TRANSFORM CORE_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(sanitized SHARED ${CPU_BINDINGS} ${CORE_SOURCES})
 target_compile_options(sanitized PRIVATE -O1 -g1 ${SANITIZERS})
-target_compile_definitions(sanitized PRIVATE ${STABLE_ABI} REGIONOPS_DISPATCH_KEY="CPU")
+target_compile_definitions(sanitized PRIVATE ${STABLE_ABI} REGIONOPS_DISPATCH_KEY="CPU" REGIONOPS_NEWEST_SET=${NEWEST_SET})
 target_link_options(sanitized PRIVATE ${SANITIZERS})
 target_link_libraries(sanitized PRIVATE common sanitized_kernels ${INSTRUCTION_SETS} ${TORCH_CPU})
 

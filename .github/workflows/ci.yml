@@ -45,7 +45,7 @@ jobs:
         run: pip install --target /tmp/cuda-toolkit 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.5.*'
       - name: Build
         env:
-          LDFLAGS: -static-libstdc++ -Wl,--exclude-libs,ALL # The oldest systems that torch supports lack GCC 16's.
+          LDFLAGS: -static-libstdc++ # The oldest systems that torch supports lack GCC 16's.
         run: |
           pip install auditwheel patchelf
           pip wheel --no-deps --wheel-dir raw .

@@ -30,10 +30,12 @@ void launch(const Tensor& peer, const Kernel& kernel) {
   const cuda::Session session(device_type_of(peer), peer.get_device_index());
   kernel.template run<Backend::cuda>();
 #else
-#ifdef __x86_64__
-  if (instruction_set() == Backend::avx512) return kernel.template run<Backend::avx512>();
-  if (instruction_set() == Backend::avx2) return kernel.template run<Backend::avx2>();
-#endif
+  if constexpr (kNewestBuilt >= Backend::avx512) {
+    if (instruction_set() == Backend::avx512) return kernel.template run<Backend::avx512>();
+  }
+  if constexpr (kNewestBuilt >= Backend::avx2) {
+    if (instruction_set() == Backend::avx2) return kernel.template run<Backend::avx2>();
+  }
   kernel.template run<Backend::baseline>();
 #endif
 }

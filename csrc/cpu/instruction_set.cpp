@@ -28,11 +28,12 @@ Backend best_supported() {
 
 Backend choose() {
   const char* forced = std::getenv("REGIONOPS_CPU");
-  if (forced == nullptr || *forced == '\0') return best_supported();
+  if (forced == nullptr || *forced == '\0') return lesser(best_supported(), kNewestBuilt);
   const auto* found = std::ranges::find(kNames, forced);
   require(found != kNames.end(), "REGIONOPS_CPU must be avx512, avx2 or baseline, but is '", forced, "'");
   const auto chosen = static_cast<Backend>(found - kNames.begin());
   require(chosen <= best_supported(), "REGIONOPS_CPU is ", forced, ", which this CPU does not have");
+  require(chosen <= kNewestBuilt, "REGIONOPS_CPU is ", forced, ", which this build leaves out");
   return chosen;
 }
 

@@ -4,7 +4,9 @@
 
 namespace regionops {
 
-// The best that this CPU has, unless REGIONOPS_CPU names another.
+inline constexpr Backend kNewestBuilt = Backend::REGIONOPS_NEWEST_SET;
+
+// The best that this CPU and this build have, unless REGIONOPS_CPU names another.
 Backend instruction_set();
 
 }  // namespace regionops

@@ -31,17 +31,16 @@ def require(condition, what):
 def flags_of(target):
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     words = next(shlex.split(entry["command"]) for entry in entries if f"/{target}.dir/" in entry["command"])
-    return [word for word in words if word.startswith(("-D", "-I", "-std"))] + words[words.index("-isystem") :][:2]
+    return [word for word in words if word.startswith(("-D", "-I", "-m", "-std"))] + words[words.index("-isystem") :][:2]
 
 
 @pytest.mark.parametrize("name", ["regionops", "regionops_cuda"])
-def test_imports_only_the_stable_abi_and_exports_no_kernels(name):
+def test_imports_only_the_stable_abi_and_exports_nothing(name):
     require(_native.library_path(name), "nvcc")
     imported = output_of("nm", "--dynamic", "--undefined-only", "--demangle", _native.library_path(name))
     assert "aoti_torch_empty_strided" in imported
     assert not re.findall(r".*\b(?:at|c10|torch|caffe2)::.*|.* (?:_?Py|Sleef).*", imported)
-    exported = output_of("nm", "--dynamic", "--defined-only", "--demangle", _native.library_path(name))
-    assert not re.findall(r".*(?:regionops|at::vec)::.*", exported)
+    assert not output_of("nm", "--dynamic", "--defined-only", _native.library_path(name))
 
 
 def test_a_cpp_program_calls_an_operator():
@@ -66,16 +65,24 @@ print(torch.ops.regionops._instruction_set())
     assert output_of(*command, cwd=ROOT / "tests", env=os.environ | {"OMP_NUM_THREADS": "1"}).split() == ["avx2"]
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="built natively")
-@pytest.mark.parametrize("target", ["baseline", "regionops"])
-def test_compiles_for_aarch64(target):
-    compiler = os.environ.get("AARCH64_CXX")
-    require(compiler, "a cross compiler in AARCH64_CXX")
+def check_syntax(compiler, target):
     sources = sorted({*ROOT.glob("csrc/**/*.cpp")} - {*ROOT.glob("csrc/cuda/*")})
-    sources = [path for path in sources if path.name.endswith(".simd.cpp") == (target == "baseline")]
+    sources = [path for path in sources if path.name.endswith(".simd.cpp") == (target != "regionops")]
     assert len(sources) > 10
     unit = "".join(f'#include "{path}"\n' for path in sources)
     output_of(compiler, *flags_of(target), "-fsyntax-only", "-x", "c++", "-", input=unit)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="built natively")
+@pytest.mark.parametrize("target", ["baseline", "regionops"])
+def test_compiles_for_aarch64(target):
+    require(os.environ.get("AARCH64_CXX"), "a cross compiler in AARCH64_CXX")
+    check_syntax(os.environ["AARCH64_CXX"], target)
+
+
+@pytest.mark.skipif(torch.ops.regionops._instruction_set() != "avx2", reason="only an AVX2 build may leave it out")
+def test_compiles_for_avx512():
+    check_syntax(os.environ.get("CXX", "c++"), "avx512")
 
 
 def test_cuda_kernels_do_not_spill():

@@ -16,5 +16,5 @@ function(add_cuda_on_host name)
   target_link_libraries(${name} PRIVATE common host_runtime cuda_operators core ${TORCH_CPU})
 endfunction()
 
-add_cuda_on_host(cuda_on_host_address -O1 -fsanitize=address -fsanitize=alignment -fno-sanitize-recover=all)
+add_cuda_on_host(cuda_on_host_address -Og -fsanitize=address -fsanitize=alignment -fno-sanitize-recover=all)
 add_cuda_on_host(cuda_on_host_thread -Og -fsanitize=thread)
