@@ -31,7 +31,8 @@ def require(condition, what):
 def flags_of(target):
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     words = next(shlex.split(entry["command"]) for entry in entries if f"/{target}.dir/" in entry["command"])
-    return [word for word in words if word.startswith(("-D", "-I", "-m", "-std"))] + words[words.index("-isystem") :][:2]
+    torch_headers = words[words.index("-isystem") + 1]
+    return [*(word for word in words if word.startswith(("-D", "-I", "-m", "-std"))), "-isystem", torch_headers]
 
 
 @pytest.mark.parametrize("name", ["regionops", "regionops_cuda"])
