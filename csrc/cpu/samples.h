@@ -13,37 +13,43 @@ namespace regionops::inline CPU_CAPABILITY {
 
 inline constexpr int kGroupCells = 16;
 inline constexpr int kCellsPerStep = 4;  // Of the Lookaheads.
+inline constexpr int kMostSlots = 512;
 
-// One sample of each cell of a group.
+// Room for a vector more, which also keeps several of these from competing for the same sets of the cache.
 template <class T>
-struct alignas(64) SampleRow {
-  std::array<int, kGroupCells> top, bottom, left, right;  // `top` is -1 outside the map.
-  std::array<T, kGroupCells> top_left, top_right, bottom_left, bottom_right;
+using PerSlot = std::array<T, kMostSlots + kGroupCells>;
 
-  // `position(cell)` must be free of branches for this to vectorise.
+// A slot holds one sample of one cell.
+template <class T>
+struct alignas(64) SampleTable {
+  PerSlot<int> top, bottom, left, right;  // `top` is -1 outside the map.
+  PerSlot<T> top_left, top_right, bottom_left, bottom_right;
+
+  // Fills whole runs of kGroupCells slots. `position(slot)` must be free of branches for this to vectorise.
   template <class Position>
-  INLINE void fill(int height, int width, Position&& position) {
+  INLINE void fill(int slots, int height, int width, Position&& position) {
+    const int whole = (slots + kGroupCells - 1) & -kGroupCells;
     KEEP_LOOP
-    for (int cell = 0; cell < kGroupCells; ++cell) {
-      BilinearTap<T> tap = bilinear_tap<T>(position(cell), height, width);
-      top[cell] = tap.inside ? tap.top : -1;
-      bottom[cell] = tap.bottom;
-      left[cell] = tap.left;
-      right[cell] = tap.right;
-      top_left[cell] = tap.top_left;
-      top_right[cell] = tap.top_right;
-      bottom_left[cell] = tap.bottom_left;
-      bottom_right[cell] = tap.bottom_right;
+    for (int slot = 0; slot < whole; ++slot) {
+      BilinearTap<T> tap = bilinear_tap<T>(position(slot), height, width);
+      top[slot] = tap.inside ? tap.top : -1;
+      bottom[slot] = tap.bottom;
+      left[slot] = tap.left;
+      right[slot] = tap.right;
+      top_left[slot] = tap.top_left;
+      top_right[slot] = tap.top_right;
+      bottom_left[slot] = tap.bottom_left;
+      bottom_right[slot] = tap.bottom_right;
     }
   }
 
-  // Adds `grad` to the four pixels of a cell's sample, which must be inside the map.
+  // Adds `grad` to the four pixels of a sample, which must be inside the map.
   template <class Group>
-  INLINE void spread(int cell, const Window& window, int64_t offset, Group group,
+  INLINE void spread(int64_t slot, const Window& window, int64_t offset, Group group,
                      const Values<Group>& grad) const {
     using V = Group::Value;
-    const int64_t first = offset + left[cell] * window.pixel_stride,
-                  second = offset + right[cell] * window.pixel_stride;
+    const int64_t first = offset + left[slot] * window.pixel_stride,
+                  second = offset + right[slot] * window.pixel_stride;
     const auto add_row = [&](int y, T left_weight, T right_weight) INLINE_LAMBDA {
       if (!window.owned.holds(y)) return;
       T* pixels = window.rows.at<T>(y);
@@ -52,12 +58,12 @@ struct alignas(64) SampleRow {
         group.put(pixels + second, u, multiply_add(V(right_weight), grad[u], group.get(pixels + second, u)));
       });
     };
-    add_row(top[cell], top_left[cell], top_right[cell]);
-    add_row(bottom[cell], bottom_left[cell], bottom_right[cell]);
+    add_row(top[slot], top_left[slot], top_right[slot]);
+    add_row(bottom[slot], bottom_left[slot], bottom_right[slot]);
   }
 };
 
-// A sample of some cell for each place of a SampleRow.
+// A sample of some cell for each of the first slots.
 struct Picks {
   std::array<int, kGroupCells> cell{}, sample{};
 };
@@ -67,10 +73,10 @@ template <class T>
 struct CellGroup {
   int64_t n;
   Range cells;
-  int64_t samples;  // Of each cell.
-  T weight;         // Of a sample in a mean.
-  std::function<void(Range samples, SampleRow<T>* rows)> fill;
-  std::function<void(const Picks& picks, SampleRow<T>& row)> fill_picked;
+  int64_t samples;                                                 // Of each cell.
+  T weight;                                                        // Of a sample in a mean.
+  std::function<void(Range samples, SampleTable<T>& table)> fill;  // The cells of a sample are adjacent.
+  std::function<void(const Picks& picks, SampleTable<T>& table)> fill_picked;
 };
 
 template <class T>
@@ -92,7 +98,7 @@ class SamplePooler {
  private:
   Pooled pooled_;
   Scratch<T> staging_;
-  Scratch<SampleRow<T>> rows_;
+  Scratch<SampleTable<T>> table_;
 };
 
 }  // namespace regionops::inline CPU_CAPABILITY

@@ -12,7 +12,7 @@ constexpr int kVectorsAtOnce = 4;
 // Some consecutive samples of a group, and its running results: a row of `pitch` numbers for each cell.
 template <class T>
 struct Batch {
-  const SampleRow<T>* rows;
+  const SampleTable<T>* table;
   Range samples;
   int cells;
   T *values, *labels;
@@ -21,32 +21,32 @@ struct Batch {
 
 template <class T, class Visit>
 INLINE void for_each_batch(const CellGroup<T>& group, T* values, T* labels, int64_t pitch,
-                           Scratch<SampleRow<T>>& memory, Visit&& visit) {
-  constexpr int64_t kRowsAtOnce = 32;
-  SampleRow<T>* rows = memory.get(kRowsAtOnce);
-  for (int64_t index = 0; index * kRowsAtOnce < group.samples; ++index) {
-    const Range samples = block_of(group.samples, kRowsAtOnce, index);
-    group.fill(samples, rows);
-    visit(Batch<T>{rows, samples, int(group.cells.size()), values, labels, pitch});
+                           SampleTable<T>& table, Visit&& visit) {
+  const int cells = int(group.cells.size()), at_once = kMostSlots / cells;
+  for (int64_t index = 0; index * at_once < group.samples; ++index) {
+    const Range samples = block_of(group.samples, at_once, index);
+    group.fill(samples, table);
+    visit(Batch<T>{&table, samples, cells, values, labels, pitch});
   }
 }
 
 // Calls `use(u, value)` for each vector of the group.
 template <class S, class T, class Group, class Use>
-INLINE void interpolate(const SampleRow<T>& row, int cell, const Window& window, int64_t offset, Group group,
-                        Use&& use) {
+INLINE void interpolate(const SampleTable<T>& table, int64_t slot, const Window& window, int64_t offset,
+                        Group group, Use&& use) {
   using V = Group::Value;
-  if (row.top[cell] < 0) [[unlikely]] {
+  if (table.top[slot] < 0) [[unlikely]] {
     return each(group, [&](auto u) INLINE_LAMBDA { use(u, V(0)); });
   }
-  const S *top = window.rows.at<const S>(row.top[cell]) + offset,
-          *bottom = window.rows.at<const S>(row.bottom[cell]) + offset;
-  const int64_t left = row.left[cell] * window.pixel_stride, right = row.right[cell] * window.pixel_stride;
+  const S *top = window.rows.at<const S>(table.top[slot]) + offset,
+          *bottom = window.rows.at<const S>(table.bottom[slot]) + offset;
+  const int64_t left = table.left[slot] * window.pixel_stride,
+                right = table.right[slot] * window.pixel_stride;
   each(group, [&](auto u) INLINE_LAMBDA {
-    V sum = V(row.top_left[cell]) * group.get(top + left, u);
-    sum = multiply_add(V(row.top_right[cell]), group.get(top + right, u), sum);
-    sum = multiply_add(V(row.bottom_left[cell]), group.get(bottom + left, u), sum);
-    use(u, multiply_add(V(row.bottom_right[cell]), group.get(bottom + right, u), sum));
+    V sum = V(table.top_left[slot]) * group.get(top + left, u);
+    sum = multiply_add(V(table.top_right[slot]), group.get(top + right, u), sum);
+    sum = multiply_add(V(table.bottom_left[slot]), group.get(bottom + left, u), sum);
+    use(u, multiply_add(V(table.bottom_right[slot]), group.get(bottom + right, u), sum));
   });
 }
 
@@ -61,8 +61,9 @@ void reduce(const Batch<T> batch, const Window window, Reducer /*how*/) {
       const int64_t at = cell * batch.pitch + channel;
       Reducer::template take<false>(batch.samples, batch.values + at, batch.labels + at, group,
                                     [&](int64_t sample, auto&& use) INLINE_LAMBDA {
-                                      interpolate<S>(batch.rows[sample - batch.samples.begin], cell, window,
-                                                     channel * window.channel_stride, group, use);
+                                      interpolate<S>(*batch.table,
+                                                     (sample - batch.samples.begin) * batch.cells + cell,
+                                                     window, channel * window.channel_stride, group, use);
                                     });
     };
     if (window.channel_stride != 1 || readable == 1) {
@@ -77,12 +78,12 @@ void reduce(const Batch<T> batch, const Window window, Reducer /*how*/) {
 template <bool Selected, class T, class Group>
 INLINE void spread_cells(const Batch<T>& batch, const Window& window, Group group) {
   using V = Group::Value;
-  const SampleRow<T>* row = batch.rows;
-  for (int64_t sample = batch.samples.begin; sample < batch.samples.end; ++sample, ++row) {
+  int64_t slot = 0;
+  for (int64_t sample = batch.samples.begin; sample < batch.samples.end; ++sample) {
     const auto number = native_labels(V(label<T>(sample)));
     if (sample < kGroupCells / kCellsPerStep) window.ahead->step();
-    for (int cell = 0; cell < batch.cells; ++cell) {
-      if (row->top[cell] < 0) continue;
+    for (int cell = 0; cell < batch.cells; ++cell, ++slot) {
+      if (batch.table->top[slot] < 0) continue;
       Values<Group> grad;
       each(group, [&](auto u) INLINE_LAMBDA {
         grad[u] = group.get(batch.values + cell * batch.pitch, u);
@@ -91,7 +92,7 @@ INLINE void spread_cells(const Batch<T>& batch, const Window& window, Group grou
               choose(native_labels(group.get(batch.labels + cell * batch.pitch, u)) == number, grad[u], V(0));
         }
       });
-      row->spread(cell, window, 0, group, grad);
+      batch.table->spread(slot, window, 0, group, grad);
     }
   }
 }
@@ -106,16 +107,15 @@ void spread(const Batch<T> batch, const Window window) {
 // Visits the winners alone, one number at a time, so that the time does not follow the samples.
 template <class T>
 void spread_winners(const CellGroup<T>& group, const T* grads, const T* labels, int64_t pitch,
-                    const Window window) {
+                    SampleTable<T>& table, const Window window) {
   Picks picks;
   std::array<int64_t, kGroupCells> channels;
-  SampleRow<T> row;
   int count = 0;
   const auto flush = [&] {
-    group.fill_picked(picks, row);
+    group.fill_picked(picks, table);
     for (int at = 0; at < count; ++at) {
-      if (row.top[at] >= 0)
-        row.spread(at, window, channels[at], Single<T>{}, {grads[picks.cell[at] * pitch + channels[at]]});
+      if (table.top[at] >= 0)
+        table.spread(at, window, channels[at], Single<T>{}, {grads[picks.cell[at] * pitch + channels[at]]});
     }
     count = 0;
   };
@@ -147,7 +147,7 @@ void SamplePooler<T>::forward(const CellGroup<T>& group, const Window& window) {
 
   if (group.samples == 0) std::fill_n(values, size, T(0)), std::fill_n(labels, size, label<T>(-1));
   if (how == Reduction::select) read_patch(pooled_.argmax, patch, labels, pitch);
-  for_each_batch(group, values, labels, pitch, rows_, [&](const Batch<T>& batch) {
+  for_each_batch(group, values, labels, pitch, *table_.get(1), [&](const Batch<T>& batch) {
     dispatch_storage<T>(window.rows.dtype, [&]<class S> {
       const auto by = [&](auto reducer) { reduce<S>(batch, window, reducer); };
       how == Reduction::mean ? by(Reducer<Reduction::mean, false>{})
@@ -179,11 +179,11 @@ void SamplePooler<T>::backward(const CellGroup<T>& group, const Window& window) 
     read_patch(pooled_.argmax, patch, labels, pitch);
     // The order of the sums differs, so the choice must not depend on the window.
     if (group.samples >= lesser(2 * pooled_.values.channels, 4 * kLanes<T>))
-      return spread_winners(group, values, labels, pitch, window);
+      return spread_winners(group, values, labels, pitch, *table_.get(1), window);
   } else {
     update_all(values, size, [&](Vec<T> grad) { return grad * Vec<T>(group.weight); });
   }
-  for_each_batch(group, values, labels, pitch, rows_, [&](const Batch<T>& batch) {
+  for_each_batch(group, values, labels, pitch, *table_.get(1), [&](const Batch<T>& batch) {
     selected ? spread<true>(batch, window) : spread<false>(batch, window);
   });
 }

@@ -246,10 +246,32 @@ INLINE void copy_part(void* to, const void* from, size_t bytes, bool to_is_whole
   std::memcpy(to, from, bytes);
 }
 
+#ifdef CPU_CAPABILITY_AVX2
+// A multiple of 4 bytes. AMD's processors before Zen 4 take some 40 steps for a masked store.
+INLINE void store_in_pieces(void* to, __m256i v, size_t bytes) {
+  char* next = static_cast<char*>(to);
+  if (bytes == 32) return _mm256_storeu_si256(static_cast<__m256i*>(to), v);
+  __m128i rest = _mm256_castsi256_si128(v);
+  if (bytes & 16)
+    _mm_storeu_si128(static_cast<__m128i*>(to), rest), rest = _mm256_extracti128_si256(v, 1), next += 16;
+  if (bytes & 8) _mm_storeu_si64(next, rest), rest = _mm_srli_si128(rest, 8), next += 8;
+  if (bytes & 4) _mm_storeu_si32(next, rest);
+}
+#endif
+
 template <class T, class S>
 INLINE Vec<T> load(const S* from, int64_t count) {
 #ifdef CPU_CAPABILITY_AVX2
   if constexpr (sizeof(S) == sizeof(T)) return Vec<T>::loadu(from, count);
+  if constexpr (sizeof(S) == 2 && sizeof(T) == 4) {  // Masks take pairs, so the last comes by itself as well.
+    if (count == 0) return Vec<T>(0);
+    const __m128i lanes = _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7), end = _mm_set1_epi16(int16_t(count));
+    const __m128i exists = _mm_cmpgt_epi16(end, lanes);
+    const __m128i pairs = _mm_maskload_epi32(reinterpret_cast<const int*>(from), exists);
+    const __m128i last = _mm_and_si128(_mm_set1_epi16(std::bit_cast<int16_t>(from[count - 1])), exists);
+    const auto whole = _mm_blendv_epi8(last, pairs, _mm_srai_epi32(exists, 31));
+    return load<T>(std::bit_cast<std::array<S, 8>>(whole).data());
+  }
 #endif
   std::array<S, kLanes<T>> whole;
   copy_part<sizeof whole>(whole.data(), from, count * sizeof(S), true);
@@ -259,7 +281,8 @@ INLINE Vec<T> load(const S* from, int64_t count) {
 template <class T, class D>
 INLINE void store(D* to, Vec<T> v, int64_t count) {
 #ifdef CPU_CAPABILITY_AVX2
-  if constexpr (sizeof(D) == sizeof(T)) return v.store(to, count);
+  if constexpr (sizeof(D) == sizeof(T))
+    return store_in_pieces(to, std::bit_cast<__m256i>(v), count * sizeof(D));
 #endif
   std::array<D, kLanes<T>> whole;
   store(whole.data(), v);

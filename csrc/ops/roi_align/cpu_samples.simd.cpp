@@ -11,7 +11,7 @@ constexpr int64_t kMaxSamplesCounted = 1 << 16;  // Keeps estimates of work from
 template <class T, class G>
 class BinGroup {
  public:
-  BinGroup(const PlacedRoi<G>& box, Range bins, int bins_x) : box_(box) {
+  BinGroup(const PlacedRoi<G>& box, Range bins, int bins_x) : box_(box), cells_(int(bins.size())) {
     int p = int(bins.begin / bins_x), q = int(bins.begin % bins_x);
     for (int cell = 0; cell < bins.size(); ++cell) {
       origin_y_[cell] = box.roi.y.origin(p);
@@ -20,19 +20,25 @@ class BinGroup {
     }
   }
 
-  void fill(Range samples, SampleRow<T>* rows) const {
+  void fill(Range samples, SampleTable<T>& table) const {
     const Roi<G> roi = box_.roi;
+    alignas(64) PerSlot<G> v, u;
     int i = int(samples.begin / roi.x.visited()), j = int(samples.begin % roi.x.visited());
-    for (int64_t row = 0; row < samples.size(); ++row) {
-      const G v = roi.y.offset(i), u = roi.x.offset(j);
-      rows[row].fill(box_.height, box_.width, [&](int cell) INLINE_LAMBDA {
-        return roi.place(origin_y_[cell] + v, origin_x_[cell] + u);
-      });
+    const int slots = int(samples.size()) * cells_;
+    // Each sample writes a whole group's slots, and the next overwrites those that it lacks cells for.
+    for (int first = 0; first < slots; first += cells_) {
+      const G down = roi.y.offset(i), along = roi.x.offset(j);
+      KEEP_LOOP
+      for (int cell = 0; cell < kGroupCells; ++cell)
+        v[first + cell] = origin_y_[cell] + down, u[first + cell] = origin_x_[cell] + along;
       if (++j == roi.x.visited()) j = 0, ++i;
     }
+    std::fill_n(&v[slots], kGroupCells, G(0)), std::fill_n(&u[slots], kGroupCells, G(0));
+    table.fill(slots, box_.height, box_.width,
+               [&](int slot) INLINE_LAMBDA { return roi.place(v[slot], u[slot]); });
   }
 
-  void fill_picked(const Picks& picks, SampleRow<T>& row) const {
+  void fill_picked(const Picks& picks, SampleTable<T>& table) const {
     const Roi<G> roi = box_.roi;
     const int across = roi.x.visited();
     std::array<G, kGroupCells> v, u;
@@ -43,11 +49,13 @@ class BinGroup {
       const int i = int(double(picks.sample[at]) / across);  // Integers do not divide in vectors.
       v[at] += roi.y.offset(i), u[at] += roi.x.offset(picks.sample[at] - i * across);
     }
-    row.fill(box_.height, box_.width, [&](int at) INLINE_LAMBDA { return roi.place(v[at], u[at]); });
+    table.fill(kGroupCells, box_.height, box_.width,
+               [&](int at) INLINE_LAMBDA { return roi.place(v[at], u[at]); });
   }
 
  private:
   const PlacedRoi<G>& box_;
+  int cells_;
   std::array<G, kGroupCells> origin_y_{}, origin_x_{};
 };
 
@@ -76,8 +84,8 @@ void pool_box(const RoiPooling& job, Direction direction, const PlacedRoi<G>& bo
         cells,
         samples_needed(box, cells, job.sampling.bins_x),
         T(box.roi.sample_weight()),
-        [&](Range samples, SampleRow<T>* rows) { geometry.fill(samples, rows); },
-        [&](const Picks& picks, SampleRow<T>& row) { geometry.fill_picked(picks, row); }};
+        [&](Range samples, SampleTable<T>& table) { geometry.fill(samples, table); },
+        [&](const Picks& picks, SampleTable<T>& table) { geometry.fill_picked(picks, table); }};
     direction == Direction::forward ? pooler.forward(group, window) : pooler.backward(group, window);
   }
 }
