@@ -74,34 +74,41 @@ void reduce(const Batch<T> batch, const Window window, Reducer /*how*/) {
   }
 }
 
-// Cells are the inner loop: the samples of one cell land on the same pixels, and would wait for each other.
-template <bool Selected, class T, class Group>
-INLINE void spread_cells(const Batch<T>& batch, const Window& window, Group group) {
-  using V = Group::Value;
+// Cells are inside samples: the samples of one cell land on the same pixels, and would wait for each other.
+// `for_each_group(body)` covers the channels.
+template <bool Selected, class T, class ForEachGroup>
+INLINE void spread_cells(const Batch<T>& batch, const Window& window, ForEachGroup&& for_each_group) {
   int64_t slot = 0;
   for (int64_t sample = batch.samples.begin; sample < batch.samples.end; ++sample) {
-    const auto number = native_labels(V(label<T>(sample)));
     if (sample < kGroupCells / kCellsPerStep) window.ahead->step();
     for (int cell = 0; cell < batch.cells; ++cell, ++slot) {
       if (batch.table->top[slot] < 0) continue;
-      Values<Group> grad;
-      each(group, [&](auto u) INLINE_LAMBDA {
-        grad[u] = group.get(batch.values + cell * batch.pitch, u);
-        if constexpr (Selected) {
-          grad[u] =
-              choose(native_labels(group.get(batch.labels + cell * batch.pitch, u)) == number, grad[u], V(0));
-        }
+      for_each_group([&]<class Group>(Group group) INLINE_LAMBDA {
+        using V = Group::Value;
+        Values<Group> grad;
+        each(group, [&](auto u) INLINE_LAMBDA {
+          grad[u] = group.get(batch.values + cell * batch.pitch, u);
+          if constexpr (Selected) {
+            const auto winner = native_labels(group.get(batch.labels + cell * batch.pitch, u));
+            grad[u] = choose(winner == Label<T>(sample), grad[u], V(0));
+          }
+        });
+        batch.table->spread(slot, window, 0, group, grad);
       });
-      batch.table->spread(slot, window, 0, group, grad);
     }
   }
 }
 
 template <bool Selected, class T>
 void spread(const Batch<T> batch, const Window window) {
-  if (window.pixel_stride == 1) return spread_cells<Selected>(batch, window, Single<T>{});
-  partition<T, kVectorsAtOnce>(
-      batch.pitch, [&](auto group) INLINE_LAMBDA { spread_cells<Selected>(batch, window, group); });
+  const auto with_one = [&](auto group) INLINE_LAMBDA {
+    spread_cells<Selected>(batch, window, [group](auto&& body) INLINE_LAMBDA { body(group); });
+  };
+  if (window.pixel_stride == 1) return with_one(Single<T>{});
+  if (batch.pitch <= kVectorsAtOnce * kLanes<T>) return partition<T, kVectorsAtOnce>(batch.pitch, with_one);
+  // Deep pixels are walked in the order of memory. Slices of them would crowd a few sets of the cache.
+  spread_cells<Selected>(batch, window,
+                         [&](auto&& body) INLINE_LAMBDA { partition<T, kVectorsAtOnce>(batch.pitch, body); });
 }
 
 // Visits the winners alone, one number at a time, so that the time does not follow the samples.
