@@ -19,13 +19,14 @@ constexpr int64_t kChannelsLastBytes = 256;  // Of each pixel, when accumulating
 struct MapLoad {
   Footprints footprints;
   Range rows, columns;
-  int64_t tallest = 0, area = 0, reads = 0;
+  int64_t tallest = 0, heights = 0, area = 0, reads = 0;
 
   explicit MapLoad(Footprints on_map) : footprints(on_map) {
     for (const Footprint& footprint : footprints) {
       rows = rows.hull(footprint.rows);
       columns = columns.hull(footprint.columns);
       tallest = greater(tallest, footprint.rows.size());
+      heights += footprint.rows.size();
       area += footprint.rows.size() * footprint.columns.size();
       reads += footprint.reads;
     }
@@ -131,10 +132,10 @@ void run_tasks(const Sweep& sweep, const std::vector<Task>& tasks, int64_t threa
   });
 }
 
-// Into how many pieces to cut each of `blocks` blocks of channels, for a map with this share of all the work.
-int64_t pieces_for(int64_t threads, int64_t blocks, int64_t work, int64_t all_work) {
+// Into how many pieces to cut each of `blocks` blocks of channels, for a map with this share of the tasks.
+int64_t pieces_for(int64_t tasks, int64_t blocks, int64_t work, int64_t all_work) {
   const double share = double(work) / double(greater<int64_t>(all_work, 1));
-  return ceil_div(greater<int64_t>(1, std::llround(share * double(tasks_for(threads)))), blocks);
+  return ceil_div(greater<int64_t>(1, std::llround(share * double(tasks))), blocks);
 }
 
 // A task of the backward owns `depth` channels of `strip` rows.
@@ -192,7 +193,8 @@ void Sweep::read() {
     const bool dense = planar && load.rows.size() * load.columns.size() <= 4 * load.area;
     const int64_t blocks = ceil_div(channels, block), count = std::ssize(load.footprints);
     const int64_t least = worth_a_ring ? 1 : count / kRegionsAtOnce;
-    const int64_t run = ceil_div(count, greater(least, pieces_for(threads, blocks, load.reads, all_reads)));
+    const int64_t run =
+        ceil_div(count, greater(least, pieces_for(tasks_for(threads), blocks, load.reads, all_reads)));
     for (int64_t first = 0; first < count; first += run) {
       for (int64_t b = 0; b < blocks; ++b) {
         tasks.push_back({&map,
@@ -218,7 +220,12 @@ void Sweep::accumulate() {
   std::vector<Task> tasks;
   for_each_map(levels, footprints, [&](const Image& map, int64_t image, const MapLoad& load) {
     const auto strip_for = [&](int64_t blocks) {
-      return ceil_div(map.height, pieces_for(threads, blocks, load.reads + map.pixels() * parts, all_work));
+      const auto among = [&](int64_t tasks) {
+        return ceil_div(map.height, pieces_for(tasks, blocks, load.reads + map.pixels() * parts, all_work));
+      };
+      // Every strip that a region meets repeats much of its work, which is worth it only to busy a thread.
+      const int64_t usual_height = load.heights / greater<int64_t>(std::ssize(load.footprints), 1);
+      return clamped(4 * usual_height, among(tasks_for(threads)), among(threads));
     };
     const auto [depth, strip, in_place] = cut_for_sums<T>(*this, map, load, strip_for);
     const int64_t blocks = ceil_div(channels, depth);

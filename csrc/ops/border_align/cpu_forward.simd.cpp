@@ -122,7 +122,7 @@ class BorderPooler {
              window.rows.as<const S>() + side * window.part_stride + c * window.channel_stride, along, across,
              corners.data());
       T *values = values_ + side * pitch_ + c, *labels = labels_ + side * pitch_ + c;
-      alignas(64) PerBox<T> best, winner;
+      alignas(64) PerBox<T> best, winner{};
       if (numbers.begin > 0 || job_.reduction == Reduction::select) {
         for (int k = 0; k < kRegionBoxes; ++k) best[k] = values[k * pitch], winner[k] = labels[k * pitch];
       }
