@@ -183,18 +183,23 @@ void Sweep::read() {
     if (load.footprints.empty()) return;
     const int64_t depth = lesser(vectors * kLanes<T>, round_up(channels, kLanes<T>));
     const int64_t moved = lesser(load.rows.size() * load.columns.size(), load.area * 4) * parts;
-    const bool worth_a_ring = !planar && !map.channels_last && channels >= kLanes<T> / 4 &&
-                              double(moved) <= read_cost * double(load.reads) &&
-                              load.tallest * map.width * parts * depth * int64_t{sizeof(T)} <= kRingBytes;
+    const bool worth_a_ring =
+        !planar && !map.channels_last && channels >= kLanes<T> / 4 &&
+        double(moved * kLanes<T>) <= read_cost * double(load.reads) * double(lesser(channels, kLanes<T>)) &&
+        load.tallest * map.width * parts * depth * int64_t{sizeof(T)} <= kRingBytes;
     const int64_t block = map.channels_last ? channels
                           : worth_a_ring    ? depth
                           : planar          ? kPlanarChannels
                                             : kPlanesInPlace;
     const bool dense = planar && load.rows.size() * load.columns.size() <= 4 * load.area;
     const int64_t blocks = ceil_div(channels, block), count = std::ssize(load.footprints);
-    const int64_t least = worth_a_ring ? 1 : count / kRegionsAtOnce;
-    const int64_t run =
-        ceil_div(count, greater(least, pieces_for(tasks_for(threads), blocks, load.reads, all_reads)));
+    const auto among = [&](int64_t tasks) { return pieces_for(tasks, blocks, load.reads, all_reads); };
+    // Every piece starts by filling a ring, which should stay a small part of its work.
+    const int64_t refill = greater<int64_t>(1, load.tallest * load.columns.size() * parts);
+    const int64_t pieces = worth_a_ring ? clamped((moved + load.reads / 4) / (4 * refill), among(threads),
+                                                  among(tasks_for(threads)))
+                                        : greater(count / kRegionsAtOnce, among(tasks_for(threads)));
+    const int64_t run = ceil_div(count, pieces);
     for (int64_t first = 0; first < count; first += run) {
       for (int64_t b = 0; b < blocks; ++b) {
         tasks.push_back({&map,

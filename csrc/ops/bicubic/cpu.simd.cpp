@@ -21,6 +21,8 @@ Band<T> band_of(const CubicAxis& axis, bool transposed, std::pmr::memory_resourc
   return band;
 }
 
+bool is_vertical_first(const BicubicResize& job) { return job.to.height <= job.from.height; }
+
 // Some columns of the result, and the columns of the source that they read.
 template <class T>
 struct ColumnBlock {
@@ -44,7 +46,7 @@ class Resizer {
   explicit Resizer(const BicubicResize& job)
       : tiles_(RowTiles::between<T>(job.from, job.to)),
         depth_(job.from.depth()),
-        vertical_first_(job.to.height <= job.from.height),
+        vertical_first_(is_vertical_first(job)),
         y_(band_of<T>(job.y, job.transposed, &memory_)) {
     const Band<T> x =
         job.x == job.y ? y_.slice({0, y_.outputs()}) : band_of<T>(job.x, job.transposed, &memory_);
@@ -155,11 +157,63 @@ class Resizer {
   std::vector<ColumnBlock<T>> blocks_;
 };
 
+// Of a plane, at any stage.
+int64_t most_pixels(const BicubicResize& job) {
+  return greater(job.from.height, job.to.height) * greater(job.from.width, job.to.width);
+}
+
+// Turning both sides pays unless one is far the larger. AVX-512 permutes well, and keeps it for short rows.
+template <class T>
+bool has_small_planes(const BicubicResize& job) {
+  constexpr int64_t kMostPixels = kBackend == Backend::avx512 ? 400 : 6400;
+  return job.from.depth() == 1 && job.from.planes() >= kLanes<T> &&
+         most_pixels(job) <= lesser(kMostPixels, 256 + 12 * lesser(job.from.pixels(), job.to.pixels()));
+}
+
+// Whole planes go into the lanes. The passes come in Resizer's order, so the bits are the same.
+template <class T>
+void resize_small_planes(const BicubicResize& job) {
+  const Image &from = job.from, &to = job.to;
+  std::pmr::monotonic_buffer_resource memory;
+  const Band<T> y = band_of<T>(job.y, job.transposed, &memory),
+                x = band_of<T>(job.x, job.transposed, &memory);
+  const int64_t room = most_pixels(job);
+  const int64_t lanes = kLanes<T> * clamped<int64_t>(400 / room, 1, 4);
+  parallel_blocks(ceil_div(from.planes(), lanes), 2 * (from.numel() + to.numel()), [&](Range blocks) {
+    TileWorkspace<T> workspace;
+    T *values = workspace.tile.get(2 * room * lanes), *spare = values + room * lanes;
+    const auto down = [&](Range columns) {
+      const int64_t pitch = columns.size() * lanes;
+      BandPasses<T>::vertical(y, {0, to.height}, {tile_of(values, pitch)}, {&columns, 1}, lanes,
+                              tile_of(spare, pitch), workspace.ahead);
+      std::swap(values, spare);
+    };
+    const auto along = [&](int64_t rows) {
+      BandPasses<T>::horizontal(x, tile_of(values, from.width * lanes), rows, from.width, lanes,
+                                tile_of(spare, to.width * lanes), workspace.turned);
+      std::swap(values, spare);
+    };
+    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+      const Range planes = block_of(from.planes(), lanes, block);
+      if (planes.size() < lanes) std::fill_n(values, from.pixels() * lanes, T(0));
+      read_patch(from.unbatched(), {0, planes, {0, from.pixels()}}, values, lanes);
+      if (is_vertical_first(job)) {
+        down({0, from.width}), along(to.height);
+      } else {
+        along(from.height), down({0, to.width});
+      }
+      write_patch(to.unbatched(), {0, planes, {0, to.pixels()}}, values, lanes);
+    }
+  });
+}
+
 }  // namespace
 
 template <>
 void BicubicResize::run<kBackend>() const {
-  dispatch_real(from.dtype, [&]<class T> { Resizer<T>(*this).run(); });
+  dispatch_real(from.dtype, [&]<class T> {
+    has_small_planes<T>(*this) ? resize_small_planes<T>(*this) : Resizer<T>(*this).run();
+  });
 }
 
 }  // namespace regionops
