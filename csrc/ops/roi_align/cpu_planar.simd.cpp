@@ -63,6 +63,8 @@ bool pays(const RoiPooling& job) {
     const PlacedRoi<G> box(job, k);
     const Reach reach = box.roi.reach({0, job.pooled.height}, {0, job.pooled.width}, box.height, box.width);
     const auto height = double(reach.rows.size()), width = double(reach.columns.size());
+    // No LaneBand holds a bin whose samples are this far apart, and planning would be in vain.
+    if (width > 0 && std::fabs(box.roi.x.last(0) - box.roi.x.first(0)) > 2 * kWidth - 2) return false;
     const double down = lesser(2.0 * box.roi.y.visited(), height / bins_y + 1),
                  across = lesser(2.0 * box.roi.x.visited(), width / bins_x + 1);
     const double pieces =

@@ -25,12 +25,11 @@ class BoxPlans {
   template <class Plan>
   BoxPlans(const RoiPooling& job, std::vector<Footprint>& footprints, const Plan& plan)
       : boxes_(job.pooled.batch) {
-    constexpr int64_t kPlanWork = 64;  // Planning one bin costs about as much as moving this many numbers.
     constexpr uintptr_t kMostFetched = 4 << 10;
     footprints.resize(boxes_.size());
     const int64_t bins = job.pooled.height + job.pooled.width;
     std::mutex arenas_mutex;
-    parallel_blocks(job.pooled.batch, job.pooled.batch * bins * kPlanWork, [&](Range block) {
+    parallel_blocks(job.pooled.batch, work_of(job), [&](Range block) {
       std::unique_lock lock(arenas_mutex);
       auto* memory = &arenas_.emplace_back(block.size() * (bins * 80 + 256 + sizeof(Box)));
       lock.unlock();
@@ -60,6 +59,20 @@ class BoxPlans {
   const Box& operator[](int64_t k) const { return *boxes_[k]; }
 
  private:
+  // Judged by a few boxes. Planning a sample costs about as much as moving 32 numbers.
+  static int64_t work_of(const RoiPooling& job) {
+    const int64_t every = ceil_div(job.pooled.batch, 4);
+    int64_t samples = 0;
+    dispatch_real(job.rois.dtype, [&]<class G> {
+      for (int64_t k = 0; k < job.pooled.batch; k += every) {
+        const Roi<G> roi = PlacedRoi<G>(job, k).roi;
+        samples += job.pooled.height * clamped(roi.y.visited(), 2, 1024) +
+                   job.pooled.width * clamped(roi.x.visited(), 2, 1024);
+      }
+    });
+    return 32 * samples * every;
+  }
+
   template <class G>
   static Band<T> band_of(const BinAxis<G>& axis, int bins, int size, std::pmr::memory_resource* memory) {
     const int64_t per_bin = 2 * int64_t{axis.visited()};

@@ -105,8 +105,17 @@ class BoxPooler {
   void from_planes(const BoxPlan<T>& box, const Window& window, Range rows, T* columns, T* bins,
                    const Image& to, const Patch& target) {
     const int64_t planes = window.channels.size(), width = box.columns.size, count = target.pixels.size();
-    Passes::vertical_planes(box.y, rows, window.rows, box.columns.runs, planes, window.channel_stride,
-                            columns, width);
+    // Sums are kept side by side from several planes, or failing those, from along a row.
+    if (planes <= 3 && width >= 2 * kLanes<T> * std::ssize(box.columns.runs)) {
+      for (int64_t plane = 0; plane < planes; ++plane) {
+        Passes::vertical(box.y, rows, {{window.rows + plane * window.channel_stride, window.rows.pitch}},
+                         box.columns.runs, 1, tile_of(columns + plane * rows.size() * width, width),
+                         *window.ahead);
+      }
+    } else {
+      Passes::vertical_planes(box.y, rows, window.rows, box.columns.runs, planes, window.channel_stride,
+                              columns, width);
+    }
     Passes::horizontal(box.x, tile_of(columns, width), planes * rows.size(), width, 1,
                        tile_of(bins, pooled_.width), turned_);
     const auto move = pooled_.channels_last ? transpose_matrix<T> : copy_matrix<T>;
