@@ -53,6 +53,7 @@ struct Sweep {
   bool planar = false;  // The kernel reads NCHW in place, kPlanarChannels at a time, however busy the map is.
   bool can_stream = false;  // The kernel heeds Window::streams.
   double read_cost = 4;     // Of a value read from a plane in place, in pixels moved to the ring.
+  int64_t least_depth = 2;  // Fewer channels than this, or than a quarter of a vector, are left as planes.
 
   static constexpr int64_t kPlanarChannels = 8;
 

@@ -138,6 +138,11 @@ int64_t pieces_for(int64_t tasks, int64_t blocks, int64_t work, int64_t all_work
   return ceil_div(greater<int64_t>(1, std::llround(share * double(tasks))), blocks);
 }
 
+template <class T>
+bool stays_in_planes(const Sweep& sweep, int64_t channels) {
+  return channels < greater(sweep.least_depth, kLanes<T> / 4);
+}
+
 // A task of the backward owns `depth` channels of `strip` rows.
 struct Cut {
   int64_t depth, strip;
@@ -160,7 +165,7 @@ Cut cut_for_sums(const Sweep& sweep, const Image& map, const MapLoad& load, Stri
   const int64_t widest = whole               ? padded
                          : map.channels_last ? kChannelsLastBytes / int64_t{sizeof(T)}
                                              : sweep.vectors * kLanes<T>;
-  const bool one_by_one = !sweep.unpadded && !in_order && channels < kLanes<T> / 4;
+  const bool one_by_one = !sweep.unpadded && !in_order && stays_in_planes<T>(sweep, channels);
   const int64_t depth = one_by_one ? 1 : lesser(widest, padded), strip = strip_for(ceil_div(channels, depth));
   const bool in_place = map.channels_last && holds_sums && depth == channels;
   const bool fits = in_place || load.tallest <= rows_that_fit(depth);
@@ -184,7 +189,7 @@ void Sweep::read() {
     const int64_t depth = lesser(vectors * kLanes<T>, round_up(channels, kLanes<T>));
     const int64_t moved = lesser(load.rows.size() * load.columns.size(), load.area * 4) * parts;
     const bool worth_a_ring =
-        !planar && !map.channels_last && channels >= kLanes<T> / 4 &&
+        !planar && !map.channels_last && !stays_in_planes<T>(*this, channels) &&
         double(moved * kLanes<T>) <= read_cost * double(load.reads) * double(lesser(channels, kLanes<T>)) &&
         load.tallest * map.width * parts * depth * int64_t{sizeof(T)} <= kRingBytes;
     const int64_t block = map.channels_last ? channels

@@ -41,6 +41,8 @@ def samples():
         yield sample("steep-deep", (1, 17, 40, 130), (3, 8), antialias=antialias)
         yield sample("wide", (1, 3, 3, 700), (5, 1301), antialias=antialias)
         yield sample("busy", (1, 3, 150, 140), (260, 250), size="large", antialias=antialias)
+        yield sample("many-planes", (3, 47, 7, 6), (12, 13), antialias=antialias)
+    yield sample("many-long-planes", (3, 3, 2, 500), (14, 9))
     yield sample("lopsided", (1, 2, 2, 200), (300, 4))
     yield sample("no-images", (0, 3, 4, 4), (5, 5))
 

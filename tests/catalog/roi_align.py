@@ -120,6 +120,8 @@ def samples():
         yield upright(f"crowd-c{channels}", shape, random_rois("crowd", 60 + 4100 * (channels == 3), shape, (1, 9)), 2)
     mask = (1, 1, 150, 170)
     yield upright("mask", mask, random_rois("mask", 24, mask, (20, 160)), 28, "large", aligned=True)
+    photo = (2, 3, 60, 170)
+    yield upright("crops", photo, random_rois("crops", 3, photo, (40, 160)), (3, 5))
     yield upright("many-bins", (1, 18, 40, 50), random_rois("bins", 2, (1, 18, 40, 50), (30, 50)), (70, 90))
     yield pyramid("computed", 19, (24, 12, 6, 3), 60, "large", sampling_ratio=2)
     yield pyramid("given", 5, (9, 7, 4), 11, given=True, aligned=True)

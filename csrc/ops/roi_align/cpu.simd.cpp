@@ -24,7 +24,9 @@ void pool(const RoiPooling& job, Direction direction) {
   if (job.pooled.channels == 0 || (direction == Direction::forward && job.pooled.numel() == 0)) return;
   if (!job.separable()) return pool_samples(job, direction);
   const bool little = reads_little(job), long_rows = job.pooled.width > 7;
-  if (direction == Direction::forward && (!little || long_rows) && pool_planes(job)) return;
+  // Permutations do not pay on AVX2 for planes that the separable passes would not transpose either.
+  const bool may_permute = little ? long_rows : kBackend == Backend::avx512 || job.pooled.channels > 3;
+  if (direction == Direction::forward && may_permute && pool_planes(job)) return;
   little ? pool_directly(job, direction) : pool_separably(job, direction);
 }
 

@@ -135,6 +135,7 @@ void pool_separably(const RoiPooling& job, Direction direction) {
     Sweep sweep{job.maps, job.pooled, {}, job.pooled.height + 2 * kStepsForPass};
     // Visits to few bins are mostly overhead, but a deep ring of long rows leaves the cache.
     sweep.vectors = job.pooled.pixels() <= 9 && job.maps[0].width <= 128 ? 4 : 1;
+    sweep.least_depth = 4;
     sweep.can_stream = true;
     sweep.read_cost = 1.25;  // Rows are read in vectors.
     const Plan<T> plan(job, sweep.footprints, std::bind_front(plan_bands<T>, job.pooled, direction));
