@@ -35,7 +35,7 @@ struct MapLoad {
 
 // Sorts the footprints, then calls `visit(map, image, load)` for every image of every level.
 template <class Visit>
-void for_each_map(std::span<const Image> levels, std::vector<Footprint>& footprints, Visit&& visit) {
+void for_each_map(std::span<const Image> levels, std::span<Footprint> footprints, Visit&& visit) {
   const auto key = [](const Footprint& f) {
     return std::tie(f.level, f.image, f.rows.begin, f.columns.begin, f.region);
   };
@@ -184,14 +184,19 @@ void Sweep::read() {
   const int64_t channels = levels[0].channels / parts, all_reads = total_reads(footprints);
   const int64_t threads = threads_for(all_reads * channels);
   std::vector<Task> tasks;
-  for_each_map(levels, footprints, [&](const Image& map, int64_t image, const MapLoad& load) {
+  const auto vectors_in_ring = [&](const Image& map, int64_t rows) {
+    return kRingBytes / greater<int64_t>(1, rows * map.width * parts * int64_t{sizeof(Vec<T>)});
+  };
+  const auto add_tasks = [&](const Image& map, int64_t image, const MapLoad& load) {
     if (load.footprints.empty()) return;
-    const int64_t depth = lesser(vectors * kLanes<T>, round_up(channels, kLanes<T>));
+    const int64_t vectors_that_fit = vectors_in_ring(map, load.tallest);
+    const int64_t depth =
+        lesser(clamped<int64_t>(vectors_that_fit, 1, vectors) * kLanes<T>, round_up(channels, kLanes<T>));
     const int64_t moved = lesser(load.rows.size() * load.columns.size(), load.area * 4) * parts;
     const bool worth_a_ring =
         !planar && !map.channels_last && !stays_in_planes<T>(*this, channels) &&
         double(moved * kLanes<T>) <= read_cost * double(load.reads) * double(lesser(channels, kLanes<T>)) &&
-        load.tallest * map.width * parts * depth * int64_t{sizeof(T)} <= kRingBytes;
+        vectors_that_fit > 0;
     const int64_t block = map.channels_last ? channels
                           : worth_a_ring    ? depth
                           : planar          ? kPlanarChannels
@@ -217,7 +222,13 @@ void Sweep::read() {
                          (worth_a_ring || dense) && Lookahead::pays_for(map)});
       }
     }
+  };
+  // A region that no ring holds must not keep the others from one.
+  const auto too_tall = std::ranges::partition(footprints, [&](const Footprint& footprint) {
+    return vectors_in_ring(levels[footprint.level], footprint.rows.size()) > 0;
   });
+  for_each_map(levels, {footprints.begin(), too_tall.begin()}, add_tasks);
+  if (!too_tall.empty()) for_each_map(levels, too_tall, add_tasks);
   run_tasks<T>(*this, tasks, threads, read_task<T>);
 }
 

@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
+from backend import NAME
 from catalog.point_cloud import scene
+from catalog.roi_align import random_rois
 from helpers import (
     assert_matches,
     assert_same,
@@ -218,3 +220,12 @@ def test_gradient_of_a_pixel_is_as_exact_whatever_its_neighbours_get(grads, tota
     (found,) = torch.autograd.grad(pooled, x, tensor([*grads, 1e-3]).view(4, 1, 1, 1))
     expected = torch.tensor([total, total, 1e-3, 1e-3]).expand(1, 1, 2, 4) / 4
     torch.testing.assert_close(found.cpu(), expected, rtol=1e-6, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(NAME != "cpu", reason="the rows that a CPU thread keeps are limited")
+@pytest.mark.parametrize("side", [300, 790])
+def test_one_tall_box_among_small_ones_on_a_large_map(side):
+    x, rois = noise(1, 20, 800, 800), random_rois("tall", 1500, (1, 20, 60, 60), (3, 20))
+    rois[7, 1:] = torch.tensor([2, 3, side, side])
+    found, in_place = (regionops.roi_align(each, rois, 14, 1.0, 2, mode="max") for each in (x, channels_last(x)))
+    assert_same(found, in_place)
