@@ -22,7 +22,7 @@ runtime = $(shell $(CXX) -print-file-name=lib$(1).so)
 WITH_GCC_LIBRARY = --gcc-install-dir=$(dir $(shell $(CXX) -print-libgcc-file-name))  # For clang.
 UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0$(1) LD_PRELOAD="$(call runtime,asan) $(call runtime,stdc++)"
 UNDER_TSAN = OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1 setarch -R env LD_PRELOAD=$(call runtime,tsan)
-# AddressSanitizer cannot follow their stacks, and trying takes a fifth of the time.
+# AddressSanitizer cannot follow their stacks, and trying is slow.
 FOR_FIBERS = :detect_stack_use_after_return=0:malloc_context_size=0
 ON_HOST = REGIONOPS_TEST_BACKEND=cuda-on-host REGIONOPS_TEST_LIBRARY=$(BUILD)/libcuda_on_host_$(1).so
 SANITIZED = $(call UNDER_ASAN,) REGIONOPS_CPU=$(if $(filter x86_64,$(shell uname -m)),avx2,baseline) \

@@ -247,7 +247,7 @@ INLINE void copy_part(void* to, const void* from, size_t bytes, bool to_is_whole
 }
 
 #ifdef CPU_CAPABILITY_AVX2
-// A multiple of 4 bytes. AMD's processors before Zen 4 take some 40 steps for a masked store.
+// A multiple of 4 bytes. A masked store is slower, at least on AMD Zen 3.
 INLINE void store_in_pieces(void* to, __m256i v, size_t bytes) {
   char* next = static_cast<char*>(to);
   if (bytes == 32) return _mm256_storeu_si256(static_cast<__m256i*>(to), v);
