@@ -28,7 +28,7 @@ struct alignas(64) SampleTable {
   // Fills whole runs of kGroupCells slots. `position(slot)` must be free of branches for this to vectorise.
   template <class Position>
   INLINE void fill(int slots, int height, int width, Position&& position) {
-    const int whole = (slots + kGroupCells - 1) & -kGroupCells;
+    const int whole = int(round_up(slots, kGroupCells));
     KEEP_LOOP
     for (int slot = 0; slot < whole; ++slot) {
       BilinearTap<T> tap = bilinear_tap<T>(position(slot), height, width);

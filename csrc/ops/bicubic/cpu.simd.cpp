@@ -21,6 +21,12 @@ Band<T> band_of(const CubicAxis& axis, bool transposed, std::pmr::memory_resourc
   return band;
 }
 
+// The band along the rows, which is often the same as `y`.
+template <class T>
+Band<T> row_band(const BicubicResize& job, const Band<T>& y, std::pmr::memory_resource* memory) {
+  return job.x == job.y ? y.slice({0, y.outputs()}) : band_of<T>(job.x, job.transposed, memory);
+}
+
 bool is_vertical_first(const BicubicResize& job) { return job.to.height <= job.from.height; }
 
 // Some columns of the result, and the columns of the source that they read.
@@ -48,8 +54,7 @@ class Resizer {
         depth_(job.from.depth()),
         vertical_first_(is_vertical_first(job)),
         y_(band_of<T>(job.y, job.transposed, &memory_)) {
-    const Band<T> x =
-        job.x == job.y ? y_.slice({0, y_.outputs()}) : band_of<T>(job.x, job.transposed, &memory_);
+    const Band<T> x = row_band(job, y_, &memory_);
     const int64_t width = tiles_.tile_width;
     for (int64_t index = 0; index * width < job.to.width; ++index) {
       const Range outputs = block_of(job.to.width, width, index);
@@ -175,8 +180,7 @@ template <class T>
 void resize_small_planes(const BicubicResize& job) {
   const Image &from = job.from, &to = job.to;
   std::pmr::monotonic_buffer_resource memory;
-  const Band<T> y = band_of<T>(job.y, job.transposed, &memory),
-                x = band_of<T>(job.x, job.transposed, &memory);
+  const Band<T> y = band_of<T>(job.y, job.transposed, &memory), x = row_band(job, y, &memory);
   const int64_t room = most_pixels(job);
   const int64_t lanes = kLanes<T> * clamped<int64_t>(400 / room, 1, 4);
   parallel_blocks(ceil_div(from.planes(), lanes), 2 * (from.numel() + to.numel()), [&](Range blocks) {
