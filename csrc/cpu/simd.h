@@ -105,6 +105,13 @@ INLINE auto lane_numbers() {
   return numbers;
 }
 
+// The lanes that are in [0, length), if the first is at `first`.
+template <class T>
+INLINE auto lanes_within(int64_t first, int64_t length) {
+  using Unsigned = std::make_unsigned_t<Label<T>>;
+  return std::bit_cast<Native<Unsigned, kLanes<T>>>(lane_numbers<T>()) + Unsigned(first) < Unsigned(length);
+}
+
 template <int N, class Body>
 INLINE void unrolled(Body&& body) {
   [&]<int... I>(std::integer_sequence<int, I...>)
@@ -202,6 +209,7 @@ INLINE S* opaque(S* pointer) {
 // below 16.
 template <size_t Most, class Move>
 INLINE void in_two_pieces(size_t bytes, Move&& move) {
+  [[assume(bytes < Most)]];
   const auto both = [&](auto piece) INLINE_LAMBDA { move(0, piece), move(bytes - sizeof piece, piece); };
   if (Most > 8 && bytes >= 8) return both(uint64_t{});
   if (Most > 4 && bytes >= 4) return both(uint32_t{});
@@ -413,14 +421,49 @@ INLINE Vec<T> take_lanes(Vec<T> a, Vec<T> b) {
   return shuffle<SteppedLanes<First, Step>>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
+// Every third element from `Hand` on is in a lane of its own, so two blends collect them and one shuffle
+// sorts them.
+template <int Width, int Hand, int Source>
+struct CollectThirds {
+  static constexpr int pick(int i) { return (Source * Width + i) % 3 == Hand ? Width + i : i; }
+};
+
+template <int Width, int Hand>
+struct SortThirds {
+  static constexpr int pick(int i) { return (Hand + 3 * i) % Width; }
+};
+
+// Hand h gets elements h, h + Hands, ... of the run.
+template <class T, size_t Hands>
+INLINE std::array<Vec<T>, Hands> deal(const std::array<Vec<T>, Hands>& run) {
+  constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<T>>{};
+  std::array<Vec<T>, Hands> hands;
+  if constexpr (Hands == 2) {
+    hands = {take_lanes<0, 2>(run[0], run[1]), take_lanes<1, 2>(run[0], run[1])};
+  } else if constexpr (Hands == 3) {
+    unrolled<3>([&](auto hand) INLINE_LAMBDA {
+      constexpr int kHand = decltype(hand)::value;
+      const Vec<T> some = shuffle<CollectThirds<kLanes<T>, kHand, 1>>(run[0], run[1], kEachLane);
+      const Vec<T> all = shuffle<CollectThirds<kLanes<T>, kHand, 2>>(some, run[2], kEachLane);
+      hands[hand] = shuffle<SortThirds<kLanes<T>, kHand>>(all, all, kEachLane);
+    });
+  } else {
+    const auto [a, b] = deal(std::array{run[0], run[1]});
+    const auto [c, d] = deal(std::array{run[2], run[3]});
+    const auto even = deal(std::array{a, c}), odd = deal(std::array{b, d});
+    hands = {even[0], odd[0], even[1], odd[1]};
+  }
+  return hands;
+}
+
 // Every Stride-th element. Reads Stride whole vectors.
 template <class T, int Stride, class S>
+  requires(Stride <= 2)
 INLINE Vec<T> load_strided(const S* from) {
   if constexpr (Stride == 1) {
     return load<T>(from);
   } else {
-    return take_lanes<0, 2>(load_strided<T, Stride / 2>(from),
-                            load_strided<T, Stride / 2>(from + Stride / 2 * kLanes<T>));
+    return take_lanes<0, 2>(load<T>(from), load<T>(from + kLanes<T>));
   }
 }
 

@@ -156,14 +156,15 @@ def test_pool_tap_in_the_padding():
 
 @pytest.mark.parametrize("shape", [(1, 2, 7, 33), (1, 2, 7, 63), (1, 19, 7, 5)], ids=str)
 @pytest.mark.parametrize(("y", "x", "tap"), [(0, 1, 1), (1, 0, 3), (1, -1, 5), (-1, 1, 7), (1, 1, 9), (1, 1, 255)])
-def test_one_pool_tap_that_names_no_pixel(shape, y, x, tap):
+@pytest.mark.parametrize("stride", [1, 2])
+def test_one_pool_tap_that_names_no_pixel(shape, y, x, tap, stride):
     image = noise(*shape) if shape[1] == 2 else channels_last(noise(*shape))
-    grad, taps = regionops.max_pool2d_with_indices(image, 3, 2, 1, compact=True)
+    grad, taps = regionops.max_pool2d_with_indices(image, 3, stride, 1, compact=True)
     forged, dropped = taps.clone(), grad.clone()
     forged[0, -1, y, x], dropped[0, -1, y, x] = tap, 0
 
     def backward(grad, taps):
-        return regionops.max_pool2d_with_indices_backward(grad, image, 3, 2, 1, 1, False, taps)
+        return regionops.max_pool2d_with_indices_backward(grad, image, 3, stride, 1, 1, False, taps)
 
     if RAISES_ON_BAD_INDEX and tap != 255:
         with pytest.raises(RuntimeError, match=f"indices must name pixels .* has {tap}"):

@@ -151,15 +151,33 @@ def test_max_pool_with_the_common_windows(x, kernel, stride, padding, ceil_mode)
     assert_matches(*found)
 
 
-@settings(seeded, max_examples=2 * seeded.max_examples)
+@seeded
+@given(images(specials=(math.nan, -math.inf)), st.sampled_from([3, 5, 7]), st.booleans())
+def test_max_pool_gradient_at_stride_one(x, kernel, any_taps):
+    """A caller's taps need not agree with one another as those of a forward do."""
+    windows = kernel, 1, kernel // 2, 1, False
+    values, taps = regionops.max_pool2d_with_indices(x, *windows, compact=True)
+    indices = max_pool.max_pool2d_with_indices(x.cpu(), *windows)[1]
+    if any_taps:
+        taps[:, -1, 0, 0], indices[:, -1, 0, 0] = kernel**2 // 2, 0
+    grad = noise(*values.shape, dtype=x.dtype)
+    grad[0, 0, -1, -1] = math.inf
+    found = regionops.max_pool2d_with_indices_backward(grad, x, *windows, taps)
+    assert_matches(found, max_pool.max_pool2d_with_indices_backward(grad.cpu(), x.shape, indices))
+
+
+@settings(seeded, max_examples=3 * seeded.max_examples)
 @given(
     images(specials=(math.nan, -math.inf, -math.inf)),
-    st.sampled_from([(2, 2, 0), (3, 2, 0), (3, 2, 1), (3, 2, (0, 1)), (3, 1, 1), (5, 1, 2), ((4, 7), 1, (1, 3))]),
+    st.sampled_from([(3, 1, 1), (5, 1, 2), ((4, 7), 1, (1, 3))])
+    | st.tuples(st.just(3), st.integers(2, 3), pairs(st.integers(0, 1)))
+    | st.tuples(st.just(2), st.just(2), pairs(st.integers(0, 1)))
+    | st.tuples(st.just(4), st.just(4), pairs(st.integers(0, 2))),
     st.booleans(),
     st.booleans(),
 )
 def test_max_pool_of_planes_gives_the_taps_that_other_layouts_do(x, window, ceil_mode, mostly_lowest):
-    x = x.repeat(1, 2, 3, 3).contiguous()
+    x = x.repeat(1, 2, 4, 4).contiguous()
     if mostly_lowest:
         x = x.masked_fill(x < x.nan_to_num(0, 0, 0).max(), -math.inf)
     values, taps = regionops.max_pool2d_with_indices(x, *window, 1, ceil_mode, compact=True)

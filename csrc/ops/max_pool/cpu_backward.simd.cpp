@@ -9,6 +9,7 @@
 #include "ops/max_pool/cpu_gather.h"
 #include "ops/max_pool/cpu_indices.h"
 #include "ops/max_pool/cpu_scatter.h"
+#include "ops/max_pool/cpu_shifts.h"
 
 namespace regionops {
 namespace {
@@ -269,6 +270,7 @@ template <>
 void MaxPoolBackward::run<kBackend>() const {
   const auto check_indices = [&] { for_each_chunk(*this, Decoder(*this), [](auto... /*unused*/) {}); };
   if (check_first) check_indices();
+  if (add_shifted_gradients(*this)) return;
   if (const auto taken = gather_gradients(*this)) {
     if (*taken != pooled.numel()) check_indices();
     return;

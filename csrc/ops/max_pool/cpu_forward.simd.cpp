@@ -2,9 +2,9 @@
 // NaNs get the same index.
 #include "cpu/band_passes.h"
 #include "cpu/row_tiles.h"
-#include "ops/max_pool/cpu_halving.h"
 #include "ops/max_pool/cpu_passes.h"
 #include "ops/max_pool/cpu_sliding.h"
+#include "ops/max_pool/cpu_striding.h"
 #include "ops/max_pool/kernels.h"
 
 namespace regionops {
@@ -197,7 +197,7 @@ class TiledPooler {
 
 template <>
 void MaxPoolForward::run<kBackend>() const {
-  if (pool_by_halving(*this) || pool_by_sliding(*this)) return;
+  if (pool_by_striding(*this) || pool_by_sliding(*this)) return;
   dispatch_real(input.dtype, [&]<class T> {
     if (has_separate_deep_windows<T>(*this)) return pool_whole_windows<T>(*this);
     has_small_planes<T>(*this) ? pool_small_planes<T>(*this) : TiledPooler<T>(*this).run();
