@@ -347,7 +347,11 @@ INLINE Vec<T> larger(Vec<T> value, Vec<T> best) {
     return _mm512_fixupimm_ps(_mm512_max_ps(value, best), value, _mm512_set1_epi32(kTakeEitherNaN), 0);
   }
 #endif
+#ifdef CPU_CAPABILITY_AVX2  // Three, as the comparison's mask is a NaN.
+  return at::vec::clamp_min(best, value) | value.isnan();
+#else
   return choose(beats(value, best), value, best);
+#endif
 }
 
 // The same, keeping the label of whichever leads.
@@ -362,8 +366,9 @@ INLINE void offer(Vec<T> value, Vec<T> its_label, Vec<T>& best, Vec<T>& winner) 
     return;
   }
 #endif
-  winner = choose(beats(value, best), its_label, winner);
-  best = larger(value, best);
+  const auto leads = beats(value, best);
+  winner = choose(leads, its_label, winner);
+  best = choose(leads, value, best);
 }
 
 // Lane i of the result is lane Pattern::pick(i) of a followed by b.

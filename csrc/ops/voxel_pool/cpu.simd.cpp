@@ -106,6 +106,7 @@ template <class S>
 INLINE void prefetch(const S* first, int64_t count) {
   constexpr int64_t kLine = 64 / sizeof(S);
   for (int64_t i = 0; i < lesser(count, 16 * kLine); i += kLine) __builtin_prefetch(first + i);
+  if (count % kLine != 0) __builtin_prefetch(first + count - 1);  // Such rows start anywhere in a line.
 }
 
 // Where a later hit will read.
@@ -237,21 +238,24 @@ class PointSums {
       for (int64_t point = 0; point < owned.size(); ++point)
         used_[count] = int32_t(point), count += std::exchange(rows[point], int32_t(count));
       used_.resize(count);
-      wide_.resize(used_.size() * channels_);
+      wide_ = memory_.get(count * channels_);
+      std::fill_n(wide_, count * channels_, T(0));
     }
   }
 
   INLINE T* of(int64_t point) {
     if constexpr (kWidened) {
-      return &wide_[rows_[point - owned_.begin] * channels_];
+      return wide_ + rows_[point - owned_.begin] * channels_;
     } else {
       return target_ + (point - owned_.begin) * channels_;
     }
   }
 
   void finish() {
-    for (const int64_t point : used_) {
-      const T* sums = of(owned_.begin + point);
+    for (size_t i = 0; i < used_.size(); ++i) {
+      const int64_t point = used_[i];
+      const T* sums = wide_ + i * channels_;
+      prefetch(target_ + used_[lesser(i + kPointsAhead, used_.size() - 1)] * channels_, channels_);
       partition<T>(channels_, [&](auto group) INLINE_LAMBDA {
         group.put(target_ + point * channels_, 0, group.get(sums, 0));
       });
@@ -260,11 +264,13 @@ class PointSums {
 
  private:
   static constexpr bool kWidened = !std::is_same_v<S, T>;
+  static constexpr size_t kPointsAhead = 16;
   Range owned_;
   int64_t channels_;
   S* target_;
   std::vector<int32_t> rows_, used_;
-  std::vector<T> wide_;
+  Scratch<T> memory_;
+  T* wide_ = nullptr;
 };
 
 // Without a branch, for one number too.
