@@ -21,12 +21,12 @@ struct RowTiles {
   bool fetches_source = true, fetches_result = true;  // Unless the passes see to that.
   int64_t more_steps = 0;  // Of the Lookaheads in a tile, beside one for each row of the result.
 
+  // Neighbouring tiles both pass over `overlap` columns of the source.
   template <class T>
-  static RowTiles between(const Image& from, const Image& to) {
+  static RowTiles between(const Image& from, const Image& to, int64_t overlap) {
     constexpr int64_t kNumbers = 512;     // In a row of the wider side.
-    constexpr int64_t kLeastPixels = 16;  // Narrower tiles would mostly be overlap.
-    const int64_t count =
-        ceil_div(greater(from.width, to.width), greater(kLeastPixels, kNumbers / to.depth()));
+    const int64_t least_pixels = 4 * greater<int64_t>(overlap, 4);
+    const int64_t count = ceil_div(greater(from.width, to.width), greater(least_pixels, kNumbers / to.depth()));
     return {from, to, round_up(ceil_div(to.width, count), to.depth() < kLanes<T> ? kLanes<T> : 1)};
   }
 

@@ -29,6 +29,11 @@ Band<T> row_band(const BicubicResize& job, const Band<T>& y, std::pmr::memory_re
 
 bool is_vertical_first(const BicubicResize& job) { return job.to.height <= job.from.height; }
 
+int64_t overlap_of(const BicubicResize& job) {
+  if (!is_vertical_first(job)) return 0;
+  return job.transposed ? job.x.most_readers_of(1) : job.x.most_taps();
+}
+
 // Some columns of the result, and the columns of the source that they read.
 template <class T>
 struct ColumnBlock {
@@ -50,7 +55,7 @@ class Resizer {
 
  public:
   explicit Resizer(const BicubicResize& job)
-      : tiles_(RowTiles::between<T>(job.from, job.to)),
+      : tiles_(RowTiles::between<T>(job.from, job.to, overlap_of(job))),
         depth_(job.from.depth()),
         vertical_first_(is_vertical_first(job)),
         y_(band_of<T>(job.y, job.transposed, &memory_)) {

@@ -101,7 +101,7 @@ class TiledPooler {
  public:
   explicit TiledPooler(const MaxPooling& job)
       : job_(job),
-        tiles_(RowTiles::between<T>(job.input, job.pooled)),
+        tiles_(RowTiles::between<T>(job.input, job.pooled, job.indices.present() ? 0 : job.x.dilation * (job.x.kernel - 1) + 1 - job.x.stride)),
         depth_(job.input.depth()),
         width_(tiles_.tile_width),
         within_rows_(depth_ == 1 && Passes::fits_within_rows(job.x) && 4 * job.x.outputs > kLanes<T>) {}
