@@ -24,9 +24,10 @@ struct RowTiles {
   // Neighbouring tiles both pass over `overlap` columns of the source.
   template <class T>
   static RowTiles between(const Image& from, const Image& to, int64_t overlap) {
-    constexpr int64_t kNumbers = 512;     // In a row of the wider side.
+    constexpr int64_t kNumbers = 512;  // In a row of the wider side.
     const int64_t least_pixels = 4 * greater<int64_t>(overlap, 4);
-    const int64_t count = ceil_div(greater(from.width, to.width), greater(least_pixels, kNumbers / to.depth()));
+    const int64_t count =
+        ceil_div(greater(from.width, to.width), greater(least_pixels, kNumbers / to.depth()));
     return {from, to, round_up(ceil_div(to.width, count), to.depth() < kLanes<T> ? kLanes<T> : 1)};
   }
 

@@ -32,7 +32,11 @@ Candidates candidates_in(const MaxPooling& job, T* memory, int64_t size, int64_t
 // Small planes have rows too short for a vector, so whole planes go into the lanes.
 template <class T>
 bool has_small_planes(const MaxPooling& job) {
-  return job.input.depth() == 1 && job.input.planes() >= kLanes<T> / 2 && job.input.pixels() <= 700;
+  // On AVX2 that pays for longer where the horizontal pass would have to take every row.
+  const bool every_row = job.indices.present() || job.y.stride == 1;
+  const bool longer = kBackend == Backend::avx2 && every_row && job.input.planes() >= 4 * kLanes<T>;
+  return job.input.depth() == 1 && job.input.planes() >= kLanes<T> / 2 &&
+         job.input.pixels() <= (longer ? 3200 : 700);
 }
 
 template <class T>
@@ -70,7 +74,9 @@ template <class T>
 bool has_separate_deep_windows(const MaxPooling& job) {
   const int64_t taps = job.y.kernel * job.x.kernel;
   const int64_t rows_each = ceil_div(job.y.reach({0, job.y.outputs}).size(), job.y.outputs);
-  return job.input.depth() >= kLanes<T> && taps <= UINT8_MAX &&
+  // Each window costs some bookkeeping, which at stride 1 the passes share along a whole row.
+  const int64_t least_vectors = job.y.stride == 1 && job.x.stride == 1 ? 8 : 1;
+  return job.input.depth() >= least_vectors * kLanes<T> && taps <= UINT8_MAX &&
          2 * taps <= 3 * (rows_each * job.x.kernel + job.y.kernel);
 }
 
@@ -101,7 +107,9 @@ class TiledPooler {
  public:
   explicit TiledPooler(const MaxPooling& job)
       : job_(job),
-        tiles_(RowTiles::between<T>(job.input, job.pooled, job.indices.present() ? 0 : job.x.dilation * (job.x.kernel - 1) + 1 - job.x.stride)),
+        tiles_(RowTiles::between<T>(
+            job.input, job.pooled,
+            job.indices.present() ? 0 : job.x.dilation * (job.x.kernel - 1) + 1 - job.x.stride)),
         depth_(job.input.depth()),
         width_(tiles_.tile_width),
         within_rows_(depth_ == 1 && Passes::fits_within_rows(job.x) && 4 * job.x.outputs > kLanes<T>) {}
