@@ -48,7 +48,9 @@ def samples():
     for stride in (3, 4):  # Dilated windows that interleave, and ones that share pixels.
         for shape in ((2, 9, 20, 23), (1, 2, 300, 290)):
             yield sample(f"stride{stride}-dilation2-c{shape[1]}", shape, (3, stride, 1, 2, False))
+    yield sample("wide-stride1", (1, 9, 6, 300), (3, 1, 1, 1, False))
     yield sample("no-images", (0, 3, 4, 4), WINDOWS[1])
+    yield sample("no-images-stride1", (0, 3, 4, 4), WINDOWS[2])
     yield sample("busy", (1, 3, 230, 250), WINDOWS[0], "large")
     yield sample("busy-deep", (2, 48, 70, 30), WINDOWS[2], "large")
 

@@ -25,7 +25,8 @@ void pool(const RoiPooling& job, Direction direction) {
   if (!job.separable()) return pool_samples(job, direction);
   const bool little = reads_little(job), long_rows = job.pooled.width > 7;
   // Permutations do not pay on AVX2 for planes that the separable passes would not transpose either.
-  const bool may_permute = little ? long_rows : kBackend == Backend::avx512 || job.pooled.channels > 3;
+  const bool may_permute =
+      little ? long_rows : kBackend == Backend::avx512 || job.pooled.channels > kFewPlanes;
   if (direction == Direction::forward && may_permute && pool_planes(job)) return;
   little ? pool_directly(job, direction) : pool_separably(job, direction);
 }

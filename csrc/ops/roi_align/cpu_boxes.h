@@ -25,6 +25,9 @@ struct PlacedRoi {
   }
 };
 
+// Up to this many channels stay in their planes, as they would leave a vector mostly empty.
+inline constexpr int64_t kFewPlanes = 3;
+
 bool reads_little(const RoiPooling& job);
 void pool_directly(const RoiPooling& job, Direction direction);
 // Forward only. Returns false, having done nothing, if the others would be faster.

@@ -106,7 +106,7 @@ class BoxPooler {
                    const Image& to, const Patch& target) {
     const int64_t planes = window.channels.size(), width = box.columns.size, count = target.pixels.size();
     // Sums are kept side by side from several planes, or failing those, from along a row.
-    if (planes <= 3 && width >= 2 * kLanes<T> * std::ssize(box.columns.runs)) {
+    if (planes <= kFewPlanes && width >= 2 * kLanes<T> * std::ssize(box.columns.runs)) {
       for (int64_t plane = 0; plane < planes; ++plane) {
         Passes::vertical(box.y, rows, {{window.rows + plane * window.channel_stride, window.rows.pitch}},
                          box.columns.runs, 1, tile_of(columns + plane * rows.size() * width, width),
@@ -135,7 +135,7 @@ void pool_separably(const RoiPooling& job, Direction direction) {
     Sweep sweep{job.maps, job.pooled, {}, job.pooled.height + 2 * kStepsForPass};
     // Visits to few bins are mostly overhead, but a deep ring of long rows leaves the cache.
     sweep.vectors = job.pooled.pixels() <= 9 && job.maps[0].width <= 128 ? 4 : 1;
-    sweep.least_depth = 4;
+    sweep.least_depth = kFewPlanes + 1;
     sweep.can_stream = true;
     sweep.read_cost = 1.25;  // Rows are read in vectors.
     const Plan<T> plan(job, sweep.footprints, std::bind_front(plan_bands<T>, job.pooled, direction));
