@@ -15,7 +15,6 @@
 namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
-constexpr int64_t kShortestGathered = 20;
 // In numbers. Fetching ahead takes a third off a large backward.
 constexpr int64_t kSourceLead = 512, kResultLead = 1536;
 
@@ -188,13 +187,16 @@ std::optional<int64_t> gather(const MaxPooling& job) {
   if (!W::describe(job.y) || !W::describe(job.x)) return {};
   return dispatch_floating(job.input.dtype, [&]<class S> -> std::optional<int64_t> {
     // Short vectors, rows of stride 1, short rows and shallow pixels have too few gradients for each
-    // comparison.
+    // comparison. Mask registers make comparisons and parts of vectors cheaper.
     decltype(&gather_strips<W, S, true>) strips = nullptr;
+    constexpr bool kMasks = kBackend == Backend::avx512;
+    constexpr int64_t kShortestRow = kMasks ? 20 : sizeof(S) != 4 ? 64 : W::kKernel == 2 ? 28 : 48;
     if constexpr (5 * W::kKernel * W::kKernel <= 3 * kLanes<Acc<S>> * W::kStride * W::kStride) {
-      if (job.input.depth() >= kLanes<Acc<S>>) strips = gather_strips<W, S, true>;
+      if (job.input.depth() == kLanes<Acc<S>> || job.input.depth() >= (kMasks ? 1 : 2) * kLanes<Acc<S>>)
+        strips = gather_strips<W, S, true>;
     }
     if constexpr (W::kStride == 2) {
-      if (job.input.depth() == 1 && job.x.inputs >= kShortestGathered && job.x.outputs <= kLongestPadded)
+      if (job.input.depth() == 1 && job.x.inputs >= kShortestRow && job.x.outputs <= kLongestPadded)
         strips = gather_strips<W, S, false>;
     }
     if (strips == nullptr) return {};

@@ -16,7 +16,10 @@ namespace regionops::inline CPU_CAPABILITY {
 namespace {
 
 // Smaller planes are better put in the lanes, and larger ones cut into tiles.
-constexpr int64_t kFewestPixelsPerTap = 40, kMostPixels = 16384;
+bool has_modest_planes(const MaxPooling& job) {
+  const int64_t fewest = 40 * (kBackend == Backend::avx2 ? lesser<int64_t>(job.x.kernel, 5) : job.x.kernel);
+  return job.input.pixels() >= fewest && job.input.pixels() <= 16384;
+}
 
 // `from` is read `x.padding` numbers past either end.
 template <bool Labelled, class S, class T>
@@ -96,8 +99,7 @@ bool pool_by_sliding(const MaxPooling& job) {
   };
   if (job.input.depth() > 1 || !slides(job.y) || !slides(job.x) || job.x.outputs != job.x.inputs)
     return false;
-  if (job.input.pixels() < kFewestPixelsPerTap * job.x.kernel || job.input.pixels() > kMostPixels)
-    return false;
+  if (!has_modest_planes(job)) return false;
   if (job.indices.present() && job.indices.dtype != DType::uint8) return false;
   dispatch_floating(job.input.dtype, [&]<class S> {
     const PaddedRuns<S> input(job.input, job.input.pixels(), job.x.padding);
