@@ -105,11 +105,11 @@ INLINE auto lane_numbers() {
   return numbers;
 }
 
-// The lanes that are in [0, length), if the first is at `first`.
+// The lanes whose number is in [0, length).
 template <class T>
-INLINE auto lanes_within(int64_t first, int64_t length) {
+INLINE auto lanes_within(Native<Label<T>, kLanes<T>> numbers, int64_t length) {
   using Unsigned = std::make_unsigned_t<Label<T>>;
-  return std::bit_cast<Native<Unsigned, kLanes<T>>>(lane_numbers<T>()) + Unsigned(first) < Unsigned(length);
+  return std::bit_cast<Native<Unsigned, kLanes<T>>>(numbers) < Unsigned(length);
 }
 
 template <int N, class Body>

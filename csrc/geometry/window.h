@@ -8,10 +8,12 @@ namespace regionops {
 struct PoolAxis {
   int64_t inputs, kernel, stride, padding, dilation, outputs;
 
-  // Below 1 when no window fits.
-  static constexpr int64_t count_outputs(int64_t inputs, int64_t kernel, int64_t stride, int64_t padding,
-                                         int64_t dilation, bool ceil_mode) {
-    const int64_t slack = inputs + 2 * padding - dilation * (kernel - 1) - 1;
+  // The pixels from a window's first tap to its last.
+  HOST_DEVICE constexpr int64_t span() const { return dilation * (kernel - 1) + 1; }
+
+  // What `outputs` must be. Below 1 when no window fits.
+  constexpr int64_t count_outputs(bool ceil_mode) const {
+    const int64_t slack = inputs + 2 * padding - span();
     if (!ceil_mode) return floor_div(slack, stride) + 1;
     const int64_t last = ceil_div(slack, stride);
     return last * stride >= inputs + padding ? last : last + 1;
@@ -35,7 +37,7 @@ struct PoolAxis {
 
   // The windows that start before the end of `pixels` and end after their start.
   HOST_DEVICE Range windows_over(Range pixels) const {
-    return {greater<int64_t>(0, ceil_div(pixels.begin + padding - dilation * (kernel - 1), stride)),
+    return {greater<int64_t>(0, ceil_div(pixels.begin + padding + 1 - span(), stride)),
             lesser(outputs, (pixels.end - 1 + padding) / stride + 1)};
   }
 };

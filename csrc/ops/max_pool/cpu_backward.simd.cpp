@@ -190,7 +190,7 @@ bool add_in_strips(const MaxPooling& job, bool whole_planes) {
   int64_t strip = y.inputs, piece = y.outputs;
   if (!whole_planes) {
     // Strips repeat the windows that overlap both.
-    const int64_t overlap = lesser(y.dilation * (y.kernel - 1) + 1 - y.stride, y.inputs);
+    const int64_t overlap = lesser(y.span() - y.stride, y.inputs);
     const auto fitting = [&](int64_t overlaps) { return y.inputs / greater<int64_t>(2, overlaps * overlap); };
     const int64_t threads = threads_for(work), wanted = ceil_div(tasks_for(threads), groups);
     const int64_t most = greater(fitting(8), lesser(ceil_div(threads, groups), fitting(2)));

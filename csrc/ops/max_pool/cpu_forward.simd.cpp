@@ -107,9 +107,8 @@ class TiledPooler {
  public:
   explicit TiledPooler(const MaxPooling& job)
       : job_(job),
-        tiles_(RowTiles::between<T>(
-            job.input, job.pooled,
-            job.indices.present() ? 0 : job.x.dilation * (job.x.kernel - 1) + 1 - job.x.stride)),
+        tiles_(RowTiles::between<T>(job.input, job.pooled,
+                                    job.indices.present() ? 0 : job.x.span() - job.x.stride)),
         depth_(job.input.depth()),
         width_(tiles_.tile_width),
         within_rows_(depth_ == 1 && Passes::fits_within_rows(job.x) && 4 * job.x.outputs > kLanes<T>) {}
@@ -124,7 +123,7 @@ class TiledPooler {
         for_each_block([&](Range columns) { values_only(rows, columns, workspace); });
       });
     }
-    const int64_t span = lesser(job_.y.inputs, job_.y.dilation * (job_.y.kernel - 1) + 1);
+    const int64_t span = lesser(job_.y.inputs, job_.y.span());
     tiles_.tile_rows = round_up(span + 8 * greater<int64_t>(0, span - job_.y.stride), least_rows);
     tiles_.fetches_source = !within_rows_;
     const auto reach = [&](int64_t y) { return job_.y.reach({y, y + 1}); };

@@ -118,13 +118,11 @@ INLINE void gather_deep(const Strip<W, S>& strip, const PoolAxis& x, int64_t dep
 template <class W, class S, class T = Acc<S>>
 INLINE void gather_planar(const Strip<W, S>& strip, int64_t first, int64_t length, Numbers<T>& taken) {
   static_assert(W::kStride == 2);
-  using Unsigned = std::make_unsigned_t<Label<T>>;
   Numbers<T> lanes = lane_numbers<T>();
   for (int64_t q = 0; q * W::kStride < length; q += kLanes<T>, lanes += kLanes<T>) {
     const auto block = sum_block<W, T>([&](int m, int n) INLINE_LAMBDA -> Output<T> {
       const int64_t shift = first + n, at = q + shift;
-      const auto on_row =
-          std::bit_cast<Native<Unsigned, kLanes<T>>>(lanes + Label<T>(shift)) < Unsigned(strip.lengths[m]);
+      const auto on_row = lanes_within<T>(lanes + Label<T>(shift), strip.lengths[m]);
       return {load<T>(strip.grads[m] + at),
               choose(on_row, load<T>(strip.taps[m] + at), Vec<T>(label<T>(-1)))};
     });

@@ -153,7 +153,6 @@ void reduce_across(const Pass pass, int64_t length, const Candidates from, const
 // The lanes are consecutive outputs. A lane ignores the taps that put it off the row.
 template <Labels Mode, int Stride, class T, class S, class D>
 void reduce_within(const Pass pass, int64_t rows, const Candidates from, const Candidates to) {
-  using Unsigned = std::make_unsigned_t<Label<T>>;
   const Vec<T> lowest(-std::numeric_limits<T>::infinity());
   const auto offsets = lane_numbers<T>() * Stride;
   const int64_t lanes = lesser(kLanes<T>, pass.outputs.size());
@@ -161,9 +160,8 @@ void reduce_within(const Pass pass, int64_t rows, const Candidates from, const C
     const int64_t o = lesser(next, pass.outputs.end - lanes);
     const auto pixels = [&](int64_t tap)
                             INLINE_LAMBDA { return offsets + Label<T>(pass.axis.position(o, tap)); };
-    const auto real = [&](int64_t tap) INLINE_LAMBDA {
-      return std::bit_cast<Native<Unsigned, kLanes<T>>>(pixels(tap)) < Unsigned(pass.axis.inputs);
-    };
+    const auto real = [&](int64_t tap)
+                          INLINE_LAMBDA { return lanes_within<T>(pixels(tap), pass.axis.inputs); };
     const auto number = [&](int64_t tap) INLINE_LAMBDA {
       return pass.number_taps ? Vec<T>(label<T>(tap)) : std::bit_cast<Vec<T>>(pixels(tap));
     };

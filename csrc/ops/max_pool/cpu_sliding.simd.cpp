@@ -25,14 +25,13 @@ bool has_modest_planes(const MaxPooling& job) {
 template <bool Labelled, class S, class T>
 void slide_along(const PoolAxis x, const Label<T>* columns, int64_t pixels, const S* from, T* values,
                  T* labels) {
-  using Unsigned = std::make_unsigned_t<Label<T>>;
   const Vec<T> lowest(-std::numeric_limits<T>::infinity());
   cover<T, 4>(pixels, [&]<class Group>(Group group) INLINE_LAMBDA {
     if constexpr (std::is_same_v<Group, Whole<T, Group::kCount>>) {
       Values<Group> starts, best, winner;
       const auto value = [&](int64_t tap, int u) INLINE_LAMBDA {
-        const auto column = std::bit_cast<Native<Unsigned, kLanes<T>>>(starts[u]) + Unsigned(tap);
-        return choose(column < Unsigned(x.inputs), group.get(from - x.padding + tap, u), lowest);
+        const auto on_row = lanes_within<T>(native_labels(starts[u]) + Label<T>(tap), x.inputs);
+        return choose(on_row, group.get(from - x.padding + tap, u), lowest);
       };
       each(group, [&](auto u) INLINE_LAMBDA {
         starts[u] = group.get(columns, u);

@@ -51,7 +51,8 @@ INLINE void pool_row(const Rows<Kernel, S>& rows, const PoolAxis& x, S* values, 
       unrolled<Stride>([&](auto u) INLINE_LAMBDA {
         const int64_t at = first + u * kLanes<T>;
         run[u] = for_row(i, [&](const S* row) INLINE_LAMBDA { return load<T>(row + at); });
-        if (overhangs) run[u] = choose(lanes_within<T>(at, x.inputs), run[u], lowest);
+        if (overhangs)
+          run[u] = choose(lanes_within<T>(lane_numbers<T>() + Label<T>(at), x.inputs), run[u], lowest);
       });
       const auto dealt = deal(run);
       const Vec<T> before =

@@ -21,10 +21,11 @@ class Windows {
     const auto axis = [&](size_t a) {
       require(p[a] <= k[a] / 2, "padding must be at most half of kernel_size, but got ", ListOf{padding},
               " and ", ListOf{kernel_size});
-      const int64_t outputs = PoolAxis::count_outputs(sizes[2 + a], k[a], s[a], p[a], d[a], ceil_mode);
-      require(outputs >= 1, "the output would be empty: no window of kernel_size ", ListOf{k}, ", dilation ",
-              ListOf{d}, " and padding ", ListOf{p}, " fits ", sizes[2], " x ", sizes[3]);
-      return PoolAxis{sizes[2 + a], k[a], s[a], p[a], d[a], outputs};
+      PoolAxis windows{sizes[2 + a], k[a], s[a], p[a], d[a], 0};
+      windows.outputs = windows.count_outputs(ceil_mode);
+      require(windows.outputs >= 1, "the output would be empty: no window of kernel_size ", ListOf{k},
+              ", dilation ", ListOf{d}, " and padding ", ListOf{p}, " fits ", sizes[2], " x ", sizes[3]);
+      return windows;
     };
     y = axis(0);
     x = axis(1);
