@@ -46,22 +46,25 @@ std::span<Hit> radix_sorted(std::span<Hit> hits, int low, int high, Scratch<Hit>
   constexpr int kMostDigitBits = 8;
   const int passes = int(ceil_div(high - low, kMostDigitBits));
   const int digit_bits = passes > 0 ? int(ceil_div(high - low, passes)) : 0;
-  std::span<Hit> spare(memory.get(std::ssize(hits)), hits.size());
+  std::span<Hit> spare(memory.get(2 * std::ssize(hits)), hits.size());
+  // Among the hits of one digit. Counting while scattering would make each load wait for the store before it.
+  Hit* const ranks = spare.data() + hits.size();
   for (int shift = low; shift < high; shift += digit_bits) {
     const auto digit = [&](Hit hit) { return size_t(hit >> shift) & ((1U << digit_bits) - 1); };
     std::array<int64_t, 1 << kMostDigitBits> starts;
     std::fill_n(starts.begin(), 1 << digit_bits, 0);
-    for (const Hit hit : hits) ++starts[digit(hit)];
+    for (size_t i = 0; i < hits.size(); ++i) ranks[i] = starts[digit(hits[i])]++;
     std::exclusive_scan(starts.begin(), starts.begin() + (1 << digit_bits), starts.begin(), int64_t{0});
-    for (const Hit hit : hits) spare[starts[digit(hit)]++] = hit;
+    for (size_t i = 0; i < hits.size(); ++i) spare[starts[digit(hits[i])] + int64_t(ranks[i])] = hits[i];
     std::swap(hits, spare);
   }
   return hits;
 }
 
-// A voxel mostly lies in one slot, so a stable sort by voxel leaves little to do.
+// A voxel mostly lies in one slot, so a stable sort by voxel leaves little to do, unless they are crowded.
 template <class Hit>
 std::span<Hit> sorted(std::span<Hit> hits, HitPacking packing, Scratch<Hit>& memory) {
+  if (bits_for(std::ssize(hits)) > packing.bits() - packing.point_bits() + 4) return radix_sorted(hits, 0, packing.bits(), memory);
   hits = radix_sorted(hits, packing.point_bits(), packing.bits(), memory);
   for (size_t i = 1; i < hits.size(); ++i) {
     if (hits[i - 1] < hits[i]) continue;
