@@ -65,35 +65,36 @@ void check_lists(const VoxelPooling& job) {
   });
 }
 
-// The hits of some consecutive voxels, each with what it needs to know of its voxel. Without offsets, some
-// may have no point.
-class HitList {
- public:
-  struct Entry {
-    int64_t row, count;
-  };
+// The hits of some consecutive voxels. Without offsets, some may have no point.
+INLINE Range hits_among(const VoxelPooling& job, Range voxels) {
+  return job.offsets != nullptr ? Range{job.offsets[voxels.begin], job.offsets[voxels.end]} : voxels;
+}
 
-  void expand(const VoxelPooling job, Range voxels) {
-    const auto start = [&](int64_t m) INLINE_LAMBDA { return job.offsets != nullptr ? job.offsets[m] : m; };
-    hits_ = {start(voxels.begin), start(voxels.end)};
-    Entry* next = entries_ = memory_.get(hits_.size() + kAlways);
-    for (int64_t m = voxels.begin; m < voxels.end; ++m) {
-      const Entry entry{job.row_of(m), start(m + 1) - start(m)};
-      std::fill_n(next, kAlways, entry);
-      if (entry.count > kAlways) [[unlikely]]
-        std::fill_n(next, entry.count, entry);
-      next += entry.count;
-    }
+// `describe(m)` for each of those hits, where m is its voxel.
+template <class Entry, class Describe>
+[[gnu::noinline]] const Entry* per_hit(const VoxelPooling job, Range voxels, Scratch<Entry>& memory,
+                                       Describe describe) {
+  constexpr int kAlways =
+      greater<int>(4, 16 / sizeof(Entry));  // Written whatever the count, to save a branch.
+  Entry *const entries = memory.get(hits_among(job, voxels).size() + kAlways), *next = entries;
+  for (int64_t m = voxels.begin; m < voxels.end; ++m) {
+    const int64_t count = hits_among(job, {m, m + 1}).size();
+    const Entry entry = describe(m);
+    std::fill_n(next, kAlways, entry);
+    if (count > kAlways) [[unlikely]]
+      std::fill_n(next, count, entry);
+    next += count;
   }
+  return entries;
+}
 
-  Range hits() const { return hits_; }
-  std::span<const Entry> entries() const { return {entries_, size_t(hits_.size())}; }
+// What a hit needs to know of its voxel.
+struct Target {
+  int64_t row, count;
 
- private:
-  static constexpr int kAlways = 4;
-  Range hits_;
-  Scratch<Entry> memory_;
-  Entry* entries_ = nullptr;
+  INLINE static Target of(const VoxelPooling& job, int64_t m) {
+    return {job.row_of(m), hits_among(job, {m, m + 1}).size()};
+  }
 };
 
 // How far to fetch ahead.
@@ -122,19 +123,18 @@ INLINE auto all_lanes_if(bool condition) {
 }
 
 template <Reduction How, class S, class T, class Group>
-INLINE void pool_hits(const VoxelPooling job, const HitList& list, S* rows, int64_t first_row, Group group) {
-  const auto entries = list.entries();
-  const Range hits = list.hits();
+INLINE void pool_hits(const VoxelPooling job, Range hits, const Target* targets, S* rows, int64_t first_row,
+                      Group group) {
   const Vec<T> zero(0), lowest(-std::numeric_limits<T>::infinity());
   const int64_t channels = job.channels;
   Values<Group> running;
   for (int64_t hit = hits.begin, row = -1; hit < hits.end; ++hit) {
-    const HitList::Entry entry = entries[hit - hits.begin];
+    const Target target = targets[hit - hits.begin];
     if (job.points[hit] < 0) continue;
     prefetch(later_features<S>(job, hit) + group.first, Group::kCount * kLanes<T>);
     const S* features = job.features.as<const S>() + job.points[hit] * channels;
-    S* pooled = rows + (entry.row - first_row) * channels;
-    const auto restart = all_lanes_if<T>(std::exchange(row, entry.row) != entry.row);
+    S* pooled = rows + (target.row - first_row) * channels;
+    const auto restart = all_lanes_if<T>(std::exchange(row, target.row) != target.row);
     each(group, [&](auto u) INLINE_LAMBDA {
       const Vec<T> value = group.get(features, u);
       if constexpr (How == Reduction::max) {
@@ -150,7 +150,7 @@ INLINE void pool_hits(const VoxelPooling job, const HitList& list, S* rows, int6
         group.put(pooled, u, running[u]);
       } else {
         running[u] = choose(restart, value, running[u] + value);
-        group.put(pooled, u, running[u] / Vec<T>(T(entry.count)));
+        group.put(pooled, u, running[u] / Vec<T>(T(target.count)));
       }
     });
   }
@@ -160,7 +160,7 @@ INLINE void pool_hits(const VoxelPooling job, const HitList& list, S* rows, int6
   for (int64_t hit = hits.end - 1, later = -1; hit >= hits.begin; --hit) {
     if (job.points[hit] < 0) continue;
     uint8_t* marks = job.winners + hit * channels;
-    const int64_t row = entries[hit - hits.begin].row;
+    const int64_t row = targets[hit - hits.begin].row;
     const auto restart = all_lanes_if<T>(std::exchange(later, row) != row);
     each(group, [&](auto u) INLINE_LAMBDA {
       const auto open = native_labels(choose(restart, zero, settled[u])) == 0;
@@ -193,14 +193,15 @@ INLINE void write_chunks(const VoxelPooling& job, Range rows, int64_t chunk_byte
 template <Reduction How, class S>
 void pool(const VoxelPooling job, Range all) {
   using T = Acc<S>;
-  HitList list;
+  Scratch<Target> memory;
   int64_t next = voxel_from(job, {0, job.voxels}, all.begin);
   write_chunks<S>(job, all, kChunkBytes, [&](Range rows, S* pooled) INLINE_LAMBDA {
     const Range voxels{next, voxel_from(job, {next, lesser(next + rows.size(), job.voxels)}, rows.end)};
     std::memset(static_cast<void*>(pooled), 0, rows.size() * job.channels * sizeof(S));
-    list.expand(job, voxels);
+    const Target* targets =
+        per_hit(job, voxels, memory, [job](int64_t m) INLINE_LAMBDA { return Target::of(job, m); });
     partition<T, 4>(job.channels, [&](auto group) INLINE_LAMBDA {
-      pool_hits<How, S, T>(job, list, pooled, rows.begin, group);
+      pool_hits<How, S, T>(job, hits_among(job, voxels), targets, pooled, rows.begin, group);
     });
     next = voxels.end;
   });
@@ -220,6 +221,17 @@ void copy_rows(const VoxelPooling job, Range all) {
   });
 }
 
+// Calls `visit(hit)` for those whose point is `owned`. Every thread passes over all hits, so in vectors.
+template <class Visit>
+INLINE void for_each_own_hit(const int64_t* points, Range hits, Range owned, Visit&& visit) {
+  for (int64_t first = hits.begin; first < hits.end; first += 64) {
+    uint64_t marks = 0;
+    for (int64_t i = 0, length = lesser<int64_t>(64, hits.end - first); i < length; ++i)
+      marks |= uint64_t{uint64_t(points[first + i] - owned.begin) < uint64_t(owned.size())} << i;
+    for (; marks != 0; marks &= marks - 1) visit(first + std::countr_zero(marks));
+  }
+}
+
 // Zeroed sums for the points `owned`. Half types get float32 rows, but only for the points that are in a
 // voxel.
 template <class S, class T = Acc<S>>
@@ -229,10 +241,10 @@ class PointSums {
       : owned_(owned), channels_(job.channels), target_(job.features.as<S>() + owned.begin * channels_) {
     std::memset(static_cast<void*>(target_), 0, owned.size() * channels_ * sizeof(S));
     if constexpr (kWidened) {
-      rows_.resize(owned.size() + 1);  // The last takes the points of others.
+      rows_.resize(owned.size());
       int32_t* rows = rows_.data();
-      for (const int64_t point : std::span(job.points, job.hits))
-        rows[lesser<uint64_t>(point - owned.begin, owned.size())] = 1;
+      for_each_own_hit(job.points, {0, job.hits}, owned,
+                       [&](int64_t hit) INLINE_LAMBDA { rows[job.points[hit] - owned.begin] = 1; });
       used_.resize(owned.size());
       int64_t count = 0;
       for (int64_t point = 0; point < owned.size(); ++point)
@@ -283,45 +295,43 @@ INLINE V zero_unless(Mask keep, V value) {
   }
 }
 
-// Lists the hits whose point is `owned`, and returns how many they are.
-[[gnu::noinline]] int64_t own_hits(const int64_t* points, Range hits, Range owned, int64_t* own) {
-  int64_t count = 0;
-  for (int64_t hit = hits.begin; hit < hits.end; ++hit) {
-    own[count] = hit;
-    count += uint64_t(points[hit] - owned.begin) < uint64_t(owned.size());
-  }
-  return count;
-}
-
 // Adds, in the order of the hits, the gradients of the points `owned`.
 template <class S, class T = Acc<S>>
 void gather_gradients(const VoxelPooling job, Range owned) {
-  constexpr int64_t kVoxelsAtOnce = 8192;
-  constexpr int64_t kFewChannels = 4;  // A part of a vector touches as many cache lines as a whole one.
+  constexpr int64_t kVoxelsAtOnce = 8192;  // Their numbers fit 16 bits.
+  constexpr int64_t kFewChannels = 4;      // A part of a vector touches as many cache lines as a whole one.
   const int64_t channels = job.channels;
   PointSums<S> sums(job, owned);
-  HitList list;
-  Scratch<int64_t> own_memory;
+  Scratch<uint16_t> voxel_memory;
+  struct OwnHit {
+    int64_t hit;
+    T* sum;
+    Target target;
+  };
+  Scratch<OwnHit> own_memory;
   for (int64_t index = 0; index * kVoxelsAtOnce < job.voxels; ++index) {
-    list.expand(job, block_of(job.voxels, kVoxelsAtOnce, index));
-    const Range hits = list.hits();
-    const auto entries = list.entries();
-    int64_t* own = own_memory.get(hits.size());
-    const int64_t count = own_hits(job.points, hits, owned, own);
+    const Range voxels = block_of(job.voxels, kVoxelsAtOnce, index), hits = hits_among(job, voxels);
+    const uint16_t* numbers = per_hit(
+        job, voxels, voxel_memory, [voxels](int64_t m) INLINE_LAMBDA { return uint16_t(m - voxels.begin); });
+    OwnHit* own = own_memory.get(hits.size());
+    int64_t count = 0;
+    for_each_own_hit(job.points, hits, owned, [&](int64_t hit) INLINE_LAMBDA {
+      own[count++] = {hit, sums.of(job.points[hit]),
+                      Target::of(job, voxels.begin + numbers[hit - hits.begin])};
+    });
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t hit = own[i], later = own[lesser(i + hits_ahead(job), count - 1)];
-      const HitList::Entry entry = entries[hit - hits.begin];
-      prefetch(job.pooled.as<const S>() + entries[later - hits.begin].row * channels, channels);
-      prefetch(sums.of(job.points[later]), channels);
-      const S* grads = job.pooled.as<const S>() + entry.row * channels;
-      T* sum = sums.of(job.points[hit]);
+      const OwnHit& later = own[lesser(i + hits_ahead(job), count - 1)];
+      const auto [hit, sum, target] = own[i];
+      prefetch(job.pooled.as<const S>() + later.target.row * channels, channels);
+      prefetch(later.sum, channels);
+      const S* grads = job.pooled.as<const S>() + target.row * channels;
       const auto add = [&]<class Group>(Group group, int64_t c) INLINE_LAMBDA {
         using V = Group::Value;
         V grad = group.get(grads + c, 0);
         if (job.reduction == Reduction::select) {
           grad = zero_unless(native_labels(group.get(job.winners + hit * channels + c, 0)) != 0, grad);
         } else if (job.offsets != nullptr) {
-          grad = grad / V(T(entry.count));
+          grad = grad / V(T(target.count));
         }
         group.put(sum + c, 0, group.get(sum + c, 0) + grad);
       };
