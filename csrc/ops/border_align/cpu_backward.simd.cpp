@@ -41,8 +41,14 @@ class SideSums {
       unrolled<2>([&](auto i) INLINE_LAMBDA {
         rows_[i] = window.owned.holds(lines_[i]) ? window.rows.at<T>(lines_[i]) + offset : nullptr;
       });
+      if (rows_[0] == nullptr && rows_[1] == nullptr) walk_ = {};
+    } else {
+      walk_ = {greater(walk_.begin, window.owned.begin), lesser(walk_.end, window.owned.end)};
     }
   }
+
+  // The pixels along the side that this task adds to.
+  INLINE int64_t length() const { return walk_.size(); }
 
   template <class Group, class Shares>
   INLINE void add_in_lanes(Group group, const Shares& shares) const {
@@ -51,7 +57,7 @@ class SideSums {
       const int64_t at = u * kLanes<T>;
       low[u] = load<T>(&shares.pixel[at]), near[u] = load<T>(&shares.near[at]),
       far[u] = load<T>(&shares.far[at]);
-      carried[u] = Vec<T>(0);
+      carried[u] = choose(native_labels(low[u]) == Label<T>(walk_.begin - 1), far[u], Vec<T>(0));
     });
     for (int64_t along = walk_.begin; along < walk_.end; ++along) {
       Values<Group> share;
@@ -75,7 +81,6 @@ class SideSums {
   template <class Group>
   INLINE void add(int64_t along, int64_t channel, Group group, const Values<Group>& share) const {
     using V = Group::Value;
-    if (!AlongRow && !window_.owned.holds(along)) return;
     T* const row = AlongRow ? nullptr : window_.rows.template at<T>(along) + offset_;
     unrolled<2>([&](auto i) INLINE_LAMBDA {
       if (AlongRow && rows_[i] == nullptr) return;
@@ -128,16 +133,15 @@ class BorderSpreader {
     const int64_t channels = window.channels.size();
     for (int64_t k = 0; k < boxes; ++k, grads += kSides * pitch, labels += kSides * pitch) {
       if (k % kSides == 0) window.ahead->step();
-      const Range walk = sides.walk(k);
-      if (walk.empty()) continue;
       const SideSums<AlongRow, T> sums(sides, k, window, offset);
+      if (sums.length() <= 0) continue;
       partition<T, kVectorsSpread>(pitch, [&]<class Group>(Group group) INLINE_LAMBDA {
         constexpr int kCount = Group::kCount * kLanes<T>;
         Shares<T, kCount> shares;
         KEEP_LOOP
         for (int i = 0; i < kCount; ++i)
           shares.set(i, sides, k, grads[group.first + i], labels[group.first + i]);
-        if (walk.size() <= lesser(kLongestWalk, 2 * channels)) return sums.add_in_lanes(group, shares);
+        if (sums.length() <= lesser(kLongestWalk, 2 * channels)) return sums.add_in_lanes(group, shares);
         for (int64_t i = 0; i < lesser<int64_t>(kCount, channels - group.first); ++i)
           sums.add_one(group.first + i, shares, i);
       });
@@ -158,8 +162,8 @@ class BorderSpreader {
     }
     for (int64_t k = 0; k < boxes; ++k) {
       if (k % kSides == 0) window.ahead->step();
-      if (sides.walk(k).empty()) continue;
       const SideSums<AlongRow, T> sums(sides, k, window, offset);
+      if (sums.length() <= 0) continue;
       for (int64_t c = 0; c < channels; ++c) sums.add_one(c, shares[c], k);
     }
   }
