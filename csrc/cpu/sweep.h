@@ -47,7 +47,9 @@ struct Sweep {
   std::vector<Footprint> footprints;
   std::function<Visit()> make_visitor;  // Called once on each thread.
   int64_t parts = 1;                    // The channels are this many equal groups, visited together.
-  int64_t vectors = 1;                  // How many vectors of channels the kernel likes to have at once.
+  // A ring of this many pixels is one vector deep, and one of a quarter as many is twice as deep. The more a
+  // visit costs beside its arithmetic, the larger this should be. Fitted on AMD Zen 3.
+  int64_t ring_pixels = 384 << 10;
   bool unpadded =
       false;            // Going backward, the kernel takes all channels at once, and needs no whole vectors.
   bool planar = false;  // The kernel reads NCHW in place, kPlanarChannels at a time, however busy the map is.

@@ -13,6 +13,7 @@ constexpr int64_t kRingBytes =
     16 << 20;  // For each thread. Taller regions are read in place, or added in strips.
 constexpr int64_t kPlanesInPlace = 16;    // How many are read at a time.
 constexpr int64_t kRegionsAtOnce = 1024;  // Their plans stay in cache from one block of planes to the next.
+constexpr int64_t kCachedRegionBytes = 1 << 20;
 constexpr int64_t kChannelsLastBytes = 256;  // Of each pixel, when accumulating a channels-last map.
 
 // The footprints on one image of one level.
@@ -143,6 +144,19 @@ bool stays_in_planes(const Sweep& sweep, int64_t channels) {
   return channels < greater(sweep.least_depth, kLanes<T> / 4);
 }
 
+// How deep to make the rings on a map that has this many threads to itself. Depth spreads the cost of a visit
+// over more channels, but crowds the caches, and leaves the threads to share rows rather than channels.
+template <class T>
+int64_t ring_depth(const Sweep& sweep, const Image& map, const MapLoad& load, int64_t threads) {
+  const int64_t pixels = load.tallest * map.width * sweep.parts;
+  for (const int64_t vectors : {4, 2}) {
+    const int64_t strips = ceil_div(threads, ceil_div(map.channels / sweep.parts, vectors * kLanes<T>));
+    const bool thin_strips = strips > 1 && strips * load.tallest > map.height;
+    if (pixels <= sweep.ring_pixels / (vectors * vectors) && !thin_strips) return vectors * kLanes<T>;
+  }
+  return kLanes<T>;
+}
+
 // A task of the backward owns `depth` channels of `strip` rows.
 struct Cut {
   int64_t depth, strip;
@@ -151,20 +165,24 @@ struct Cut {
 
 // `strip_for(blocks)` is the rows that keep the threads busy if the channels are that many blocks.
 template <class T, class StripFor>
-Cut cut_for_sums(const Sweep& sweep, const Image& map, const MapLoad& load, StripFor strip_for) {
+Cut cut_for_sums(const Sweep& sweep, const Image& map, const MapLoad& load, int64_t threads,
+                 StripFor strip_for) {
   const int64_t channels = map.channels / sweep.parts,
                 padded = sweep.unpadded ? channels : round_up(channels, kLanes<T>);
   const auto rows_that_fit = [&](int64_t depth) {
     return greater<int64_t>(1, kRingBytes / (map.width * sweep.parts * depth * int64_t{sizeof(T)}));
   };
-  // Whole pixels are written in the order of memory. Where regions pile up, parts of them stay in cache.
+  // Whole pixels are written in the order of memory. Where large regions pile up, parts of them stay in
+  // cache.
   const bool holds_sums = map.dtype == kRealDType<T> && padded == channels;
   const bool in_order = map.channels_last && load.area <= 3 * map.pixels();
-  const bool whole =
-      in_order && load.tallest <= 2 * strip_for(1) && (holds_sums || load.tallest <= rows_that_fit(padded));
+  const bool small = map.channels_last && sweep.parts == 1 &&
+                     load.tallest * load.tallest <= kCachedRegionBytes / (padded * int64_t{sizeof(T)});
+  const bool whole = (in_order || small) && load.tallest <= 2 * strip_for(1) &&
+                     (holds_sums || load.tallest <= rows_that_fit(padded));
   const int64_t widest = whole               ? padded
                          : map.channels_last ? kChannelsLastBytes / int64_t{sizeof(T)}
-                                             : sweep.vectors * kLanes<T>;
+                                             : ring_depth<T>(sweep, map, load, threads);
   const bool one_by_one = !sweep.unpadded && !in_order && stays_in_planes<T>(sweep, channels);
   const int64_t depth = one_by_one ? 1 : lesser(widest, padded), strip = strip_for(ceil_div(channels, depth));
   const bool in_place = map.channels_last && holds_sums && depth == channels;
@@ -191,12 +209,16 @@ void Sweep::read() {
     if (load.footprints.empty()) return;
     const int64_t vectors_that_fit = vectors_in_ring(map, load.tallest);
     const int64_t depth =
-        lesser(clamped<int64_t>(vectors_that_fit, 1, vectors) * kLanes<T>, round_up(channels, kLanes<T>));
+        lesser(ring_depth<T>(*this, map, load, pieces_for(threads, 1, load.reads, all_reads)),
+               round_up(channels, kLanes<T>));
     const int64_t moved = lesser(load.rows.size() * load.columns.size(), load.area * 4) * parts;
-    const bool worth_a_ring =
-        !planar && !map.channels_last && !stays_in_planes<T>(*this, channels) &&
-        double(moved * kLanes<T>) <= read_cost * double(load.reads) * double(lesser(channels, kLanes<T>)) &&
-        vectors_that_fit > 0;
+    // Every piece starts by filling a ring, which should stay a small part of its work.
+    const int64_t refill = greater<int64_t>(1, load.tallest * load.columns.size() * parts);
+    const int64_t refills = pieces_for(threads, ceil_div(channels, depth), load.reads, all_reads) - 1;
+    const bool worth_a_ring = !planar && !map.channels_last && !stays_in_planes<T>(*this, channels) &&
+                              double((moved + refills * lesser(refill, moved)) * kLanes<T>) <=
+                                  read_cost * double(load.reads) * double(lesser(channels, kLanes<T>)) &&
+                              vectors_that_fit > 0;
     const int64_t block = map.channels_last ? channels
                           : worth_a_ring    ? depth
                           : planar          ? kPlanarChannels
@@ -204,8 +226,6 @@ void Sweep::read() {
     const bool dense = planar && load.rows.size() * load.columns.size() <= 4 * load.area;
     const int64_t blocks = ceil_div(channels, block), count = std::ssize(load.footprints);
     const auto among = [&](int64_t tasks) { return pieces_for(tasks, blocks, load.reads, all_reads); };
-    // Every piece starts by filling a ring, which should stay a small part of its work.
-    const int64_t refill = greater<int64_t>(1, load.tallest * load.columns.size() * parts);
     const int64_t pieces = worth_a_ring ? clamped((moved + load.reads / 4) / (4 * refill), among(threads),
                                                   among(tasks_for(threads)))
                                         : greater(count / kRegionsAtOnce, among(tasks_for(threads)));
@@ -240,15 +260,17 @@ void Sweep::accumulate() {
   const int64_t threads = threads_for(all_work * channels);
   std::vector<Task> tasks;
   for_each_map(levels, footprints, [&](const Image& map, int64_t image, const MapLoad& load) {
+    const int64_t work = load.reads + map.pixels() * parts;
     const auto strip_for = [&](int64_t blocks) {
       const auto among = [&](int64_t tasks) {
-        return ceil_div(map.height, pieces_for(tasks, blocks, load.reads + map.pixels() * parts, all_work));
+        return ceil_div(map.height, pieces_for(tasks, blocks, work, all_work));
       };
       // Every strip that a region meets repeats much of its work, which is worth it only to busy a thread.
       const int64_t usual_height = load.heights / greater<int64_t>(std::ssize(load.footprints), 1);
       return clamped(4 * usual_height, among(tasks_for(threads)), among(threads));
     };
-    const auto [depth, strip, in_place] = cut_for_sums<T>(*this, map, load, strip_for);
+    const auto [depth, strip, in_place] =
+        cut_for_sums<T>(*this, map, load, pieces_for(threads, 1, work, all_work), strip_for);
     const int64_t blocks = ceil_div(channels, depth);
     const bool fetches = Lookahead::pays_for(map) && !map.channels_last && load.area >= map.pixels();
     // Zeroing a part of each pixel is slow.

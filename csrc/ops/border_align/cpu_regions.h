@@ -107,7 +107,6 @@ template <class G>
 Sweep sweep_of(const BorderPooling& job) {
   Sweep sweep{{&job.map, 1}, job.pooled, job.argmax, kRegionBoxes};
   sweep.parts = kSides;
-  sweep.vectors = 4;
   const int64_t regions = ceil_div(job.pooled.height, kRegionBoxes), count = job.map.batch * regions;
   sweep.footprints.resize(count);
   parallel_blocks(count, count * kRegionBoxes * 64, [&](Range block) {

@@ -64,7 +64,8 @@ std::span<Hit> radix_sorted(std::span<Hit> hits, int low, int high, Scratch<Hit>
 // A voxel mostly lies in one slot, so a stable sort by voxel leaves little to do, unless they are crowded.
 template <class Hit>
 std::span<Hit> sorted(std::span<Hit> hits, HitPacking packing, Scratch<Hit>& memory) {
-  if (bits_for(std::ssize(hits)) > packing.bits() - packing.point_bits() + 4) return radix_sorted(hits, 0, packing.bits(), memory);
+  if (bits_for(std::ssize(hits)) > packing.bits() - packing.point_bits() + 4)
+    return radix_sorted(hits, 0, packing.bits(), memory);
   hits = radix_sorted(hits, packing.point_bits(), packing.bits(), memory);
   for (size_t i = 1; i < hits.size(); ++i) {
     if (hits[i - 1] < hits[i]) continue;

@@ -93,7 +93,6 @@ void pool_box(const RoiPooling& job, Direction direction, const PlacedRoi<G>& bo
 template <class T, class G>
 void pool_all(const RoiPooling& job, Direction direction) {
   Sweep sweep{job.maps, job.pooled, job.argmax, job.pooled.pixels() / kCellsPerStep};
-  sweep.vectors = 4;
   std::vector<PlacedRoi<G>> boxes;
   for (int64_t k = 0; k < job.pooled.batch && job.pooled.pixels() > 0; ++k) {
     const PlacedRoi<G>& box = boxes.emplace_back(job, k);

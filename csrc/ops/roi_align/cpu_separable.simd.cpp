@@ -133,8 +133,7 @@ class BoxPooler {
 void pool_separably(const RoiPooling& job, Direction direction) {
   dispatch_real(job.pooled.dtype, [&]<class T> {
     Sweep sweep{job.maps, job.pooled, {}, job.pooled.height + 2 * kStepsForPass};
-    // Visits to few bins are mostly overhead, but a deep ring of long rows leaves the cache.
-    sweep.vectors = job.pooled.pixels() <= 9 && job.maps[0].width <= 128 ? 4 : 1;
+    sweep.ring_pixels = job.pooled.pixels() <= 9 ? 96 << 10 : 32 << 10;  // Few bins are mostly overhead.
     sweep.least_depth = kFewPlanes + 1;
     sweep.can_stream = true;
     sweep.read_cost = 1.25;  // Rows are read in vectors.
