@@ -151,7 +151,7 @@ int64_t ring_depth(const Sweep& sweep, const Image& map, const MapLoad& load, in
   const int64_t pixels = load.tallest * map.width * sweep.parts;
   for (const int64_t vectors : {4, 2}) {
     const int64_t strips = ceil_div(threads, ceil_div(map.channels / sweep.parts, vectors * kLanes<T>));
-    const bool thin_strips = strips > 1 && strips * load.tallest > map.height;
+    const bool thin_strips = strips * load.tallest > 2 * map.height;
     if (pixels <= sweep.ring_pixels / (vectors * vectors) && !thin_strips) return vectors * kLanes<T>;
   }
   return kLanes<T>;

@@ -133,7 +133,8 @@ class BoxPooler {
 void pool_separably(const RoiPooling& job, Direction direction) {
   dispatch_real(job.pooled.dtype, [&]<class T> {
     Sweep sweep{job.maps, job.pooled, {}, job.pooled.height + 2 * kStepsForPass};
-    sweep.ring_pixels = job.pooled.pixels() <= 9 ? 96 << 10 : 32 << 10;  // Few bins are mostly overhead.
+    const int64_t bins = job.pooled.pixels();  // A visit to few of them is mostly overhead.
+    sweep.ring_pixels = bins <= 9 ? 96 << 10 : bins <= 100 ? 32 << 10 : 0;
     sweep.least_depth = kFewPlanes + 1;
     sweep.can_stream = true;
     sweep.read_cost = 1.25;  // Rows are read in vectors.
