@@ -14,6 +14,18 @@ struct TileWorkspace {
   Lookaheads ahead;
 };
 
+// While `planes` are computed in that many steps, fetches their results and as many planes after them.
+inline void expect_planes(Lookaheads& ahead, const Image& from, const Image& to, Range planes,
+                          int64_t steps) {
+  if (!Lookahead::pays_for(from, to)) return;
+  const auto expect = [steps](Lookahead& lookahead, const Image& image, Range some) {
+    lookahead.clear();
+    lookahead.set_pace(lookahead.push(image.unbatched(), {0, some, {0, image.pixels()}}), steps);
+  };
+  expect(ahead.input, from, {planes.end, lesser(planes.end + planes.size(), from.planes())});
+  expect(ahead.output, to, planes);
+}
+
 struct RowTiles {
   Image from, to;
   int64_t tile_width;                                 // In columns of the result.

@@ -10,8 +10,8 @@
 namespace regionops {
 namespace {
 
-Pass horizontal_pass(const MaxPooling& job, Range outputs, int64_t first) {
-  return {job.x, outputs, first, job.compact(), 1, nullptr};
+Pass horizontal_pass(const MaxPooling& job, Range outputs, int64_t first, Lookaheads* ahead = nullptr) {
+  return {job.x, outputs, first, job.compact(), 1, ahead};
 }
 
 Pass vertical_pass(const MaxPooling& job, Range outputs, int64_t first, Lookaheads* ahead = nullptr) {
@@ -39,13 +39,25 @@ bool has_small_planes(const MaxPooling& job) {
          job.input.pixels() <= (longer ? 3200 : 700);
 }
 
+// How many planes go into the lanes. They share each window's bookkeeping, while they fit in cache.
+template <class T>
+int64_t planes_together(const MaxPooling& job, int64_t threads) {
+  constexpr int64_t kCachedVectors = kBackend == Backend::avx512 ? 400 : 4800,
+                    kMost = kBackend == Backend::avx512 ? 4 : 8;
+  const int64_t vectors = ceil_div(job.input.planes(), kLanes<T>),
+                most = clamped<int64_t>(kCachedVectors / job.input.pixels(), 1, kMost);
+  return kLanes<T> * ceil_div(vectors, round_up(ceil_div(vectors, most), threads));
+}
+
 template <class T>
 void pool_small_planes(const MaxPooling& job) {
   const int64_t inputs = job.input.pixels(), between = job.y.inputs * job.x.outputs,
                 outputs = job.pooled.pixels();
-  const int64_t lanes = kLanes<T> * clamped<int64_t>(400 / inputs, 1, 4), row = job.x.outputs * lanes;
-  parallel_blocks(ceil_div(job.input.planes(), lanes), 2 * job.input.numel(), [&](Range blocks) {
+  const int64_t work = 2 * job.input.numel(), lanes = planes_together<T>(job, threads_for(work)),
+                row = job.x.outputs * lanes;
+  parallel_blocks(ceil_div(job.input.planes(), lanes), work, [&](Range blocks) {
     Scratch<T> scratch;
+    Lookaheads ahead;
     T* memory = scratch.get((2 * greater(inputs, outputs) + 2 * between) * lanes);
     const Candidates source{tile_of(memory + 2 * between * lanes, lanes), {}};
     const Candidates middle = candidates_in(job, memory, between * lanes, lanes);
@@ -56,9 +68,11 @@ void pool_small_planes(const MaxPooling& job) {
         return Matrix{image + planes.begin * image.pixels(), image.pixels()};
       };
       transpose_matrix<T>(rows_of(job.input), source.values, planes.size(), inputs);
+      expect_planes(ahead, job.input, job.pooled, planes, between);
       for (int64_t y = 0; y < job.y.inputs; ++y) {
-        MaxPasses<T>::across_rows(horizontal_pass(job, {0, job.x.outputs}, 0), lanes,
-                                  source.row(y * job.x.inputs), middle.row(y * job.x.outputs));
+        MaxPasses<T>::across_rows(
+            horizontal_pass(job, {0, job.x.outputs}, 0, ahead.idle() ? nullptr : &ahead), lanes,
+            source.row(y * job.x.inputs), middle.row(y * job.x.outputs));
       }
       MaxPasses<T>::across_rows(vertical_pass(job, {0, job.y.outputs}, 0), row, with_pitch(middle, row),
                                 with_pitch(result, row));
@@ -76,7 +90,8 @@ bool has_separate_deep_windows(const MaxPooling& job) {
   const int64_t rows_each = ceil_div(job.y.reach({0, job.y.outputs}).size(), job.y.outputs);
   // Each window costs some bookkeeping, which at stride 1 the passes share along a whole row.
   const int64_t least_vectors = job.y.stride == 1 && job.x.stride == 1 ? 8 : 1;
-  return job.input.depth() >= least_vectors * kLanes<T> && taps <= UINT8_MAX &&
+  const int64_t most_taps = kBackend == Backend::avx2 && !job.indices.present() ? 16 : UINT8_MAX;
+  return job.input.depth() >= least_vectors * kLanes<T> && taps <= most_taps &&
          2 * taps <= 3 * (rows_each * job.x.kernel + job.y.kernel);
 }
 
@@ -111,7 +126,7 @@ class TiledPooler {
                                     job.indices.present() ? 0 : job.x.span() - job.x.stride)),
         depth_(job.input.depth()),
         width_(tiles_.tile_width),
-        within_rows_(depth_ == 1 && Passes::fits_within_rows(job.x) && 4 * job.x.outputs > kLanes<T>) {}
+        within_rows_(pools_within_rows(job)) {}
 
   void run() {
     // Small tiles keep memory busy while they are computed.
@@ -133,6 +148,12 @@ class TiledPooler {
   }
 
  private:
+  // AVX2 masks each tap with a blend, so for wide windows it rather turns the rows.
+  static bool pools_within_rows(const MaxPooling& job) {
+    return job.input.depth() == 1 && Passes::fits_within_rows(job.x) && 4 * job.x.outputs > kLanes<T> &&
+           (kBackend != Backend::avx2 || job.x.kernel * job.x.stride < 13);
+  }
+
   template <class Body>
   void for_each_block(Body&& body) const {
     for (int64_t index = 0; index * width_ < job_.x.outputs; ++index)
