@@ -17,7 +17,8 @@ struct TileWorkspace {
 // While `planes` are computed in that many steps, fetches their results and as many planes after them.
 inline void expect_planes(Lookaheads& ahead, const Image& from, const Image& to, Range planes,
                           int64_t steps) {
-  if (!Lookahead::pays_for(from, to)) return;
+  constexpr int64_t kMostPixels = 1024;  // The hardware follows larger planes by itself.
+  if (!Lookahead::pays_for(from, to) || greater(from.pixels(), to.pixels()) > kMostPixels) return;
   const auto expect = [steps](Lookahead& lookahead, const Image& image, Range some) {
     lookahead.clear();
     lookahead.set_pace(lookahead.push(image.unbatched(), {0, some, {0, image.pixels()}}), steps);

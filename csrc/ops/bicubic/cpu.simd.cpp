@@ -206,8 +206,7 @@ void resize_small_planes(const BicubicResize& job) {
       const Range planes = block_of(from.planes(), lanes, block);
       if (planes.size() < lanes) std::fill_n(values, from.pixels() * lanes, T(0));
       read_patch(from.unbatched(), {0, planes, {0, from.pixels()}}, values, lanes);
-      // Larger planes would come in bursts, and the hardware follows them by itself.
-      if (room <= 1024) expect_planes(workspace.ahead, from, to, planes, to.height);
+      expect_planes(workspace.ahead, from, to, planes, to.height);
       if (is_vertical_first(job)) {
         down({0, from.width}), along(to.height);
       } else {

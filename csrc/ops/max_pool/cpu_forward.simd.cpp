@@ -92,7 +92,7 @@ bool has_separate_deep_windows(const MaxPooling& job) {
   const int64_t least_vectors = job.y.stride == 1 && job.x.stride == 1 ? 8 : 1;
   const int64_t most_taps = kBackend == Backend::avx2 && !job.indices.present() ? 16 : UINT8_MAX;
   return job.input.depth() >= least_vectors * kLanes<T> && taps <= most_taps &&
-         2 * taps <= 3 * (rows_each * job.x.kernel + job.y.kernel);
+         2 * taps < 3 * (rows_each * job.x.kernel + job.y.kernel);
 }
 
 template <class T>
