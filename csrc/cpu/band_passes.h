@@ -38,8 +38,9 @@ INLINE std::array<Vec<T>, Count> weighted_sum(Taps<T> taps, Read&& read) {
 template <class T>
 struct BandPasses {
   // Down the columns: row o of `to` is the sum over band[outputs.begin + o] of the pixels `runs` of `from`.
+  // With a `lead`, the numbers that far past those that it reads are fetched as it goes.
   static void vertical(const Band<T>& band, Range outputs, const RowSet& from, std::span<const Range> runs,
-                       int64_t depth, Matrix to, Lookaheads& ahead, bool streams = false);
+                       int64_t depth, Matrix to, Lookaheads& ahead, bool streams = false, int64_t lead = 0);
 
   // The same for each of `planes` single-channel planes, whose results follow one another in `to`.
   static void vertical_planes(const Band<T>& band, Range outputs, const RowSet& from,

@@ -25,6 +25,7 @@ INLINE void sum_rows(Taps<T> taps, Group group, Input&& input, int64_t from_pitc
   unrolled<Count>([&](auto u) INLINE_LAMBDA { group.put(to + u * to_pitch, 0, sums[u]); });
 }
 
+constexpr int64_t kLead = 512;        // In numbers.
 constexpr int kShortRow = 4;          // In vectors.
 constexpr size_t kStreamedRow = 256;  // The fewest bytes.
 
@@ -46,13 +47,14 @@ struct Stretch {
   int64_t length;
   D* to;
   int64_t to_pitch;
-  Lookaheads* ahead;  // May be null.
+  Lookaheads* ahead;     // May be null.
+  int64_t lead = kLead;  // How far past its rows Traffic::fetch_source fetches.
 };
 
 // Computes outputs for as long as they have Count taps, which stay in registers. Returns the next one.
 template <int Count, Traffic How, class T, class Row, class D>
 [[gnu::noinline]] int64_t sum_along(const Band<T>& band, Range outputs, const Stretch<Row, D> stretch) {
-  constexpr int64_t kLead = 512, kRowsAhead = 4;
+  constexpr int64_t kRowsAhead = 4;
   const int64_t length = stretch.length, last = length - kLanes<T>;
   int64_t end = outputs.begin + 1;
   while (end < outputs.end && band[end].size() == Count) ++end;
@@ -69,7 +71,8 @@ template <int Count, Traffic How, class T, class Row, class D>
 #pragma GCC unroll 16
       for (int i = 0; i < Count; ++i) {
         sum = multiply_add(weights[i], load<T>(rows[i] + at), sum);
-        if (How == Traffic::fetch_source && i + 2 >= Count) fetch_ahead<kLead>(rows[i], at);
+        if (How == Traffic::fetch_source && i + greater(2, (Count + 3) / 4) >= Count)
+          fetch_ahead<0>(rows[i], at + stretch.lead);
       }
       if (How == Traffic::fetch_result) fetch_ahead<kLead>(to, at);
       return sum;
@@ -92,11 +95,19 @@ template <int Count, Traffic How, class T, class Row, class D>
   return end;
 }
 
-template <class T, class Row, class D>
+template <bool Fetches, class T, class Row, class D>
 [[gnu::noinline]] void sum_many_taps(Taps<T> taps, const Stretch<Row, D> stretch) {
   if (stretch.ahead != nullptr) stretch.ahead->step();
-  cover<T>(stretch.length,
-           [&](auto group) INLINE_LAMBDA { sum_group(taps, group, stretch.row, stretch.to); });
+  cover<T>(stretch.length, [&]<class Group>(Group group) INLINE_LAMBDA {
+    if constexpr (Fetches) {  // A quarter of the rows are new to the next output.
+      for (const Tap<T>& tap : taps.last(ceil_div(std::ssize(taps), 4))) {
+        const auto* row = stretch.row(tap.index);
+        for (int64_t i = 0; i < Group::kCount * kLanes<T>; i += 64 / sizeof *row)
+          fetch_ahead<0>(row, group.first + i + stretch.lead);
+      }
+    }
+    sum_group(taps, group, stretch.row, stretch.to);
+  });
 }
 
 template <Traffic How, class T, class Row, class D>
@@ -112,7 +123,7 @@ void sum_stretch(const Band<T>& band, Range outputs, Stretch<Row, D> stretch) {
     if (taps.size() - 1 < kMostTaps) {
       next = kByTaps[taps.size() - 1](band, outputs, stretch);
     } else {
-      sum_many_taps(taps, stretch);
+      sum_many_taps<How == Traffic::fetch_source>(taps, stretch);
     }
     stretch.to += (next - std::exchange(outputs.begin, next)) * stretch.to_pitch;
   }
@@ -142,7 +153,7 @@ void sum_long_rows(const Band<T>& band, Range outputs, StretchFrom&& stretch_fro
 // `rows_from(first number)(index)` points into a row.
 template <class T, class RowsFrom, class D>
 void sum_columns(const Band<T>& band, Range outputs, const RowsFrom rows_from, std::span<const Range> runs,
-                 int64_t depth, D* to, int64_t to_pitch, Lookaheads& ahead, bool streams) {
+                 int64_t depth, D* to, int64_t to_pitch, Lookaheads& ahead, bool streams, int64_t lead) {
   constexpr bool kFromTile = std::is_same_v<decltype(rows_from(0)(0)), const T*>;
   constexpr Traffic kStreamed = kCanStream && kFromTile ? Traffic::stream_result : Traffic::plain;
   for (const Range run : runs) {
@@ -157,6 +168,9 @@ void sum_columns(const Band<T>& band, Range outputs, const RowsFrom rows_from, s
           sum_group(band[output], group, row, to + (output - outputs.begin) * to_pitch);
         }
       });
+    } else if (length < BandPasses<T>::kLongRow && lead > 0) {
+      sum_stretch<Traffic::fetch_source>(band, outputs,
+                                         Stretch{rows_from(start), length, to, to_pitch, stepped, lead});
     } else if (length < BandPasses<T>::kLongRow) {
       sum_stretch<Traffic::plain>(band, outputs, Stretch{rows_from(start), length, to, to_pitch, stepped});
     } else {
@@ -197,12 +211,12 @@ void sum_deep_pixels(const Band<T>& band, const S* from, int64_t from_pitch, int
 template <class T>
 void BandPasses<T>::vertical(const Band<T>& band, Range outputs, const RowSet& from,
                              std::span<const Range> runs, int64_t depth, Matrix to, Lookaheads& ahead,
-                             bool streams) {
+                             bool streams, int64_t lead) {
   if (from.table != nullptr) {
     const auto rows_from = [table = from.table](int64_t first) INLINE_LAMBDA {
       return [=](int index) INLINE_LAMBDA { return static_cast<const T*>(table[index]) + first; };
     };
-    return sum_columns(band, outputs, rows_from, runs, depth, to.as<T>(), to.pitch, ahead, streams);
+    return sum_columns(band, outputs, rows_from, runs, depth, to.as<T>(), to.pitch, ahead, streams, lead);
   }
   dispatch_pair<T>(from, to, [&]<class S, class D> {
     const auto rows_from = [&from](int64_t first) INLINE_LAMBDA {
@@ -212,7 +226,7 @@ void BandPasses<T>::vertical(const Band<T>& band, Range outputs, const RowSet& f
       return [origin, step = from.pitch * sizeof(S)](int index)
                  INLINE_LAMBDA { return std::bit_cast<const S*>(origin + index * step); };
     };
-    sum_columns(band, outputs, rows_from, runs, depth, to.as<D>(), to.pitch, ahead, streams);
+    sum_columns(band, outputs, rows_from, runs, depth, to.as<D>(), to.pitch, ahead, streams, lead);
   });
 }
 

@@ -73,6 +73,8 @@ class Resizer {
     }
     tiles_.tile_rows = tile_rows();
     tiles_.fetches_source = y_.tap_count() >= job.from.height;
+    lead_ = tiles_.fetches_source ? source_lead() : 0;
+    if (lead_ > 0) tiles_.fetches_source = false;
     tiles_.fetches_result = vertical_first_ || sparse_ || !streams(job.to);
     for (const ColumnBlock<T>& block : blocks_) {
       if (block.in_lanes)
@@ -103,6 +105,17 @@ class Resizer {
     return Streamer::pays_for(to.numel() * size_of(to.dtype)) && row >= (row % 64 == 0 ? 256 : 1024);
   }
 
+  // Turned rows step no Lookahead, which would then fetch in bursts. So a vertical pass that comes first
+  // fetches for itself, at least an output and some KiB ahead.
+  int64_t source_lead() const {
+    constexpr int64_t kShortestRow = 192, kLeastLead = 1024;
+    const Image &from = tiles_.from, &to = tiles_.to;
+    const int64_t row = blocks_[0].inputs.size * depth_;
+    if (!vertical_first_ || blocks_[0].in_lanes || row < kShortestRow || !Lookahead::pays_for(from, to))
+      return 0;
+    return from.width * depth_ * greater(ceil_div(from.height, to.height), ceil_div(kLeastLead, row));
+  }
+
   // A vertical pass that comes second needs some rows of the tile before, which are computed again.
   int64_t tile_rows() const {
     constexpr int64_t kNearBytes = 12 << 10, kFarBytes = 256 << 10;
@@ -125,7 +138,8 @@ class Resizer {
     const Matrix tile = tile_of(workspace.tile.get(rows.size() * pitch), pitch);
     tiles_.for_each_plane(rows, [&](int64_t plane, Range within) {
       Passes::vertical(y_, within, {RowTiles::at(from, plane * from.height, 0)}, block.inputs.runs, depth_,
-                       tile.row(plane * to.height + within.begin - rows.begin), workspace.ahead);
+                       tile.row(plane * to.height + within.begin - rows.begin), workspace.ahead, false,
+                       lead_);
     });
     block.apply(tile, rows.size(), depth_, RowTiles::at(to, rows.begin, block.outputs.begin), workspace);
   }
@@ -159,7 +173,7 @@ class Resizer {
 
   std::pmr::monotonic_buffer_resource memory_{size_t{16} << 10};
   RowTiles tiles_;
-  int64_t depth_;
+  int64_t depth_, lead_ = 0;
   bool vertical_first_;
   Band<T> y_;
   // Most rows are zero, and memset is the fastest way to that.
