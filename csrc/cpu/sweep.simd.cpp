@@ -13,8 +13,8 @@ constexpr int64_t kRingBytes =
     16 << 20;  // For each thread. Taller regions are read in place, or added in strips.
 constexpr int64_t kPlanesInPlace = 16;    // How many are read at a time.
 constexpr int64_t kRegionsAtOnce = 1024;  // Their plans stay in cache from one block of planes to the next.
-constexpr int64_t kCachedRegionBytes = 1 << 20;
-constexpr int64_t kChannelsLastBytes = 256;  // Of each pixel, when accumulating a channels-last map.
+constexpr int64_t kCachedRegionBytes = 1 << 20;  // A region up to this size is added with all its channels.
+constexpr int64_t kChannelsLastBytes = 256;      // Of each pixel, when accumulating a channels-last map.
 
 // The footprints on one image of one level.
 struct MapLoad {
@@ -144,6 +144,15 @@ bool stays_in_planes(const Sweep& sweep, int64_t channels) {
   return channels < greater(sweep.least_depth, kLanes<T> / 4);
 }
 
+// Whether moving that many pixels to rings costs less than reading the map in place.
+template <class T>
+bool ring_pays(const Sweep& sweep, const Image& map, const MapLoad& load, int64_t moved) {
+  const int64_t channels = map.channels / sweep.parts;
+  if (sweep.planar || map.channels_last || stays_in_planes<T>(sweep, channels)) return false;
+  return double(moved * kLanes<T>) <=
+         sweep.read_cost * double(load.reads) * double(lesser(channels, kLanes<T>));
+}
+
 // How deep to make the rings on a map that has this many threads to itself. Depth spreads the cost of a visit
 // over more channels, but crowds the caches, and leaves the threads to share rows rather than channels.
 template <class T>
@@ -207,7 +216,6 @@ void Sweep::read() {
   };
   const auto add_tasks = [&](const Image& map, int64_t image, const MapLoad& load) {
     if (load.footprints.empty()) return;
-    const int64_t vectors_that_fit = vectors_in_ring(map, load.tallest);
     const int64_t depth =
         lesser(ring_depth<T>(*this, map, load, pieces_for(threads, 1, load.reads, all_reads)),
                round_up(channels, kLanes<T>));
@@ -215,10 +223,8 @@ void Sweep::read() {
     // Every piece starts by filling a ring, which should stay a small part of its work.
     const int64_t refill = greater<int64_t>(1, load.tallest * load.columns.size() * parts);
     const int64_t refills = pieces_for(threads, ceil_div(channels, depth), load.reads, all_reads) - 1;
-    const bool worth_a_ring = !planar && !map.channels_last && !stays_in_planes<T>(*this, channels) &&
-                              double((moved + refills * lesser(refill, moved)) * kLanes<T>) <=
-                                  read_cost * double(load.reads) * double(lesser(channels, kLanes<T>)) &&
-                              vectors_that_fit > 0;
+    const bool worth_a_ring = vectors_in_ring(map, load.tallest) > 0 &&
+                              ring_pays<T>(*this, map, load, moved + refills * lesser(refill, moved));
     const int64_t block = map.channels_last ? channels
                           : worth_a_ring    ? depth
                           : planar          ? kPlanarChannels

@@ -38,6 +38,7 @@ def samples():
     yield sample("no-boxes", (2, 8, 4, 5), 0, 3)
     yield sample("no-images", (0, 8, 4, 5), 3, 3)
     yield sample("busy", (1, 160, 30, 38), 30 * 38, 10, "large")
+    yield sample("busy-long", (1, 48, 60, 45), 500, 10, "large", sides=(10, 55))
 
 
 def bad_calls():

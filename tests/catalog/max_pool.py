@@ -52,6 +52,7 @@ def samples():
     yield sample("no-images", (0, 3, 4, 4), WINDOWS[1])
     yield sample("no-images-stride1", (0, 3, 4, 4), WINDOWS[2])
     yield sample("busy", (1, 3, 230, 250), WINDOWS[0], "large")
+    yield sample("busy-small-planes", (5, 61, 15, 16), WINDOWS[0], "large")
     yield sample("busy-deep", (2, 48, 70, 30), WINDOWS[2], "large")
 
 

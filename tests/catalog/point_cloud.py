@@ -77,6 +77,7 @@ def samples():
         yield roiaware("no-boxes", 0, 50, 4, 2, mode=mode)
         yield roiaware("no-points", 3, 0, 4, 2, mode=mode)
         yield roiaware("busy", 60, 20000, 16, 6, 128, mode, "large", extent=9.0)
+    yield roiaware("crowded-voxels", 3, 6000, 2, 2, 300, extent=1.0)
     yield roiaware("many-points", 12, 33000, 4, 4, 9, extent=9.0)
     yield roiaware("crowded-box", 3, 33000, 1, 5, 40, extent=1.0)
     yield roipoint("crowded-box", 3, 33000, 1, 50, extent=1.0)

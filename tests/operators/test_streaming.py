@@ -1,4 +1,7 @@
-"""The CPU writes results of 32 MiB or more around the caches. They must equal the same work done in parts."""
+"""The CPU writes results of 32 MiB or more around the caches, and fetches ahead in such inputs.
+
+Either must equal the same work done in parts.
+"""
 
 import backend
 import pytest
@@ -40,6 +43,21 @@ def assert_same_in_halves(call, *batches):
 def test_bicubic(size, dtype, arrange):
     x = arrange(random(enough(3 * size[0] * size[1], dtype), 3, 20, 45, dtype=dtype))
     assert_same_in_halves(lambda x: regionops.upsample_bicubic2d(x, size), x)
+
+
+@EACH_KIND
+@pytest.mark.parametrize(
+    ("sides", "call"),
+    [
+        ((90, 231), lambda x: regionops.upsample_bicubic2d(x, (40, 100), antialias=True)),
+        ((90, 231), lambda x: regionops.upsample_bicubic2d(x, (13, 30), antialias=True)),
+        ((15, 16), lambda x: regionops.upsample_bicubic2d(x, (9, 11))),
+        ((15, 16), lambda x: regionops.max_pool2d(x, 3, 2, 1)),
+    ],
+)
+def test_large_input(sides, call, dtype, arrange):
+    x = arrange(random(enough(3 * sides[0] * sides[1], dtype), 3, *sides, dtype=dtype))
+    assert torch.equal(call(x), torch.cat([call(part) for part in x.chunk(8)]))
 
 
 @EACH_KIND

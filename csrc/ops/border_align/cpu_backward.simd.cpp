@@ -47,8 +47,8 @@ class SideSums {
     }
   }
 
-  // The pixels along the side that this task adds to.
-  INLINE int64_t length() const { return walk_.size(); }
+  // Whether this task owns none of them.
+  INLINE bool empty() const { return walk_.empty(); }
 
   template <class Group, class Shares>
   INLINE void add_in_lanes(Group group, const Shares& shares) const {
@@ -119,29 +119,29 @@ class BorderSpreader {
     unrolled<kSides>([&](auto side) {
       constexpr int kSide = decltype(side)::value;
       constexpr bool kAlongRow = kSide % 2 == 0;
-      (few ? spread_boxes<kAlongRow>
-           : spread_channels<kAlongRow>)(Sides<T, G>::template of<kSide>(job_, boxes), boxes.count(),
-                                         grads + side * pitch, labels + side * pitch, pitch,
-                                         side * window.part_stride, window);
+      (this->*(few ? &BorderSpreader::spread_boxes<kAlongRow> : &BorderSpreader::spread_channels<kAlongRow>))(
+          Sides<T, G>::template of<kSide>(job_, boxes), boxes.count(), grads + side * pitch,
+          labels + side * pitch, pitch, side * window.part_stride, window);
     });
   }
 
  private:
   template <bool AlongRow>
-  static void spread_channels(const Sides<T, G>& sides, int64_t boxes, const T* grads, const T* labels,
-                              int64_t pitch, int64_t offset, const Window window) {
-    const int64_t channels = window.channels.size();
+  void spread_channels(const Sides<T, G>& sides, int64_t boxes, const T* grads, const T* labels,
+                       int64_t pitch, int64_t offset, const Window window) const {
+    // The two ways can differ in the sign of a zero, so the choice must not depend on the window.
+    const int64_t channels = window.channels.size(), longest = lesser(kLongestWalk, 2 * job_.pooled.channels);
     for (int64_t k = 0; k < boxes; ++k, grads += kSides * pitch, labels += kSides * pitch) {
       if (k % kSides == 0) window.ahead->step();
       const SideSums<AlongRow, T> sums(sides, k, window, offset);
-      if (sums.length() <= 0) continue;
+      if (sums.empty()) continue;
       partition<T, kVectorsSpread>(pitch, [&]<class Group>(Group group) INLINE_LAMBDA {
         constexpr int kCount = Group::kCount * kLanes<T>;
         Shares<T, kCount> shares;
         KEEP_LOOP
         for (int i = 0; i < kCount; ++i)
           shares.set(i, sides, k, grads[group.first + i], labels[group.first + i]);
-        if (sums.length() <= lesser(kLongestWalk, 2 * channels)) return sums.add_in_lanes(group, shares);
+        if (sides.walk(k).size() <= longest) return sums.add_in_lanes(group, shares);
         for (int64_t i = 0; i < lesser<int64_t>(kCount, channels - group.first); ++i)
           sums.add_one(group.first + i, shares, i);
       });
@@ -150,8 +150,8 @@ class BorderSpreader {
 
   // With few channels, the boxes are in the lanes.
   template <bool AlongRow>
-  static void spread_boxes(const Sides<T, G>& sides, int64_t boxes, const T* grads, const T* labels,
-                           int64_t channels, int64_t offset, const Window window) {
+  void spread_boxes(const Sides<T, G>& sides, int64_t boxes, const T* grads, const T* labels,
+                    int64_t channels, int64_t offset, const Window window) const {
     std::array<Shares<T, kRegionBoxes>, kSpreadSingly> shares;
     for (int64_t c = 0; c < channels; ++c) {
       alignas(64) PerBox<T> grad, winner;
@@ -163,7 +163,7 @@ class BorderSpreader {
     for (int64_t k = 0; k < boxes; ++k) {
       if (k % kSides == 0) window.ahead->step();
       const SideSums<AlongRow, T> sums(sides, k, window, offset);
-      if (sums.length() <= 0) continue;
+      if (sums.empty()) continue;
       for (int64_t c = 0; c < channels; ++c) sums.add_one(c, shares[c], k);
     }
   }

@@ -202,8 +202,8 @@ void backward(const RoiPooling& job) {
 bool reads_little(const RoiPooling& job) {
   const auto little = [&](int64_t ratio) {
     const int64_t channels = job.pooled.channels;
-    return ratio <= kMostRatio && ((channels < kLanes<float> && channels * ratio <= 12) ||
-                                   channels * job.pooled.pixels() * ratio * ratio <= 256);
+    return ratio <= kMostRatio &&
+           (channels * ratio <= 12 || channels * job.pooled.pixels() * ratio * ratio <= 256);
   };
   return little(1) && little(largest_ratio(job));
 }
