@@ -25,7 +25,7 @@ INLINE void sum_rows(Taps<T> taps, Group group, Input&& input, int64_t from_pitc
   unrolled<Count>([&](auto u) INLINE_LAMBDA { group.put(to + u * to_pitch, 0, sums[u]); });
 }
 
-constexpr int64_t kLead = 512;        // In numbers.
+constexpr int64_t kUsualLead = 512;   // In numbers.
 constexpr int kShortRow = 4;          // In vectors.
 constexpr size_t kStreamedRow = 256;  // The fewest bytes.
 
@@ -47,8 +47,8 @@ struct Stretch {
   int64_t length;
   D* to;
   int64_t to_pitch;
-  Lookaheads* ahead;     // May be null.
-  int64_t lead = kLead;  // How far past its rows Traffic::fetch_source fetches.
+  Lookaheads* ahead;          // May be null.
+  int64_t lead = kUsualLead;  // How far past its rows Traffic::fetch_source fetches.
 };
 
 // Computes outputs for as long as they have Count taps, which stay in registers. Returns the next one.
@@ -74,7 +74,7 @@ template <int Count, Traffic How, class T, class Row, class D>
         if (How == Traffic::fetch_source && i + greater(2, (Count + 3) / 4) >= Count)
           fetch_ahead<0>(rows[i], at + stretch.lead);
       }
-      if (How == Traffic::fetch_result) fetch_ahead<kLead>(to, at);
+      if (How == Traffic::fetch_result) fetch_ahead<kUsualLead>(to, at);
       return sum;
     };
     int64_t at = 0;

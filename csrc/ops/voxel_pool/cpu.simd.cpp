@@ -74,8 +74,8 @@ INLINE Range hits_among(const VoxelPooling& job, Range voxels) {
 template <class Entry, class Describe>
 [[gnu::noinline]] const Entry* per_hit(const VoxelPooling job, Range voxels, Scratch<Entry>& memory,
                                        Describe describe) {
-  constexpr int kAlways =
-      greater<int>(4, 16 / sizeof(Entry));  // Written whatever the count, to save a branch.
+  // Written whatever the count, to save a branch.
+  constexpr int kAlways = greater<int>(4, 16 / sizeof(Entry));
   Entry *const entries = memory.get(hits_among(job, voxels).size() + kAlways), *next = entries;
   for (int64_t m = voxels.begin; m < voxels.end; ++m) {
     const int64_t count = hits_among(job, {m, m + 1}).size();
