@@ -45,6 +45,11 @@ bool are_sound(const VoxelPooling job, Range voxels) {
   return bad == 0;
 }
 
+// The hits of some consecutive voxels. Without offsets, some may have no point.
+INLINE Range hits_among(const VoxelPooling& job, Range voxels) {
+  return job.offsets != nullptr ? Range{job.offsets[voxels.begin], job.offsets[voxels.end]} : voxels;
+}
+
 void check_lists(const VoxelPooling& job) {
   require(job.offsets == nullptr || (job.offsets[0] == 0 && job.offsets[job.voxels] == job.hits),
           "offsets must run from 0 to the length of points");
@@ -55,19 +60,13 @@ void check_lists(const VoxelPooling& job) {
       fail("offsets and coords must rise and stay in range, but do not at voxel ", m);
     }
     const int64_t least = job.offsets != nullptr ? 0 : -1;
-    const int64_t* begin = job.points + job.hits_of(voxels.begin).begin;
-    const int64_t* end = job.points + job.hits_of(voxels.end - 1).end;
+    const Range hits = hits_among(job, voxels);
     int64_t low = 0, high = -1;
-    for (const int64_t* point = begin; point < end; ++point)
-      low = lesser(low, *point), high = greater(high, *point);
+    for (const int64_t point : std::span(job.points + hits.begin, hits.size()))
+      low = lesser(low, point), high = greater(high, point);
     require(low >= least && high < job.point_count, "the voxels hold point ", low < least ? low : high,
             ", but there are features for ", job.point_count);
   });
-}
-
-// The hits of some consecutive voxels. Without offsets, some may have no point.
-INLINE Range hits_among(const VoxelPooling& job, Range voxels) {
-  return job.offsets != nullptr ? Range{job.offsets[voxels.begin], job.offsets[voxels.end]} : voxels;
 }
 
 // `describe(m)` for each of those hits, where m is its voxel.
