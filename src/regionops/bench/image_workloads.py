@@ -11,11 +11,16 @@ from torch import Tensor
 
 import regionops
 
+from .._ops.forms import Ints, as_list, per_axis
 from . import baselines
 from .runtimes import compiled, onnx_peers
 from .workload import Function, Peer, Setting, Workload, stock
 
 Shape = tuple[int, ...]
+
+
+def _pair(value: Ints) -> tuple[int, ...]:
+    return tuple(per_axis(as_list(value)))
 
 
 def random_rois(shape: Shape, count: int, sides: tuple[float, float], stride: float) -> Tensor:
@@ -44,17 +49,18 @@ def roi_align(
     boxes: int = 1024,
     sides: tuple[float, float] = (16, 112),
     stride: float = 4,
-    bins: int = 7,
+    bins: Ints = 7,
     ratio: int = 2,
     mode: Any = "avg",
 ) -> Workload:
     x, rois = setting.noise(shape), random_rois(shape, boxes, sides, stride).to(setting.device)
-    args = ((bins, bins), 1 / stride, ratio)
+    args = (_pair(bins), 1 / stride, ratio)
     if mode == "max":
         peers = [Peer("mmcv", partial(_mmcv, "roi_align", rois, *args, "max", True))]
     else:
         peers = [Peer("torchvision", partial(_torchvision, rois, x.dtype, *args, True), stock=True)]
-        sizes = {"output_height": bins, "output_width": bins, "sampling_ratio": ratio, "spatial_scale": 1 / stride}
+        height, width = _pair(bins)
+        sizes = {"output_height": height, "output_width": width, "sampling_ratio": ratio, "spatial_scale": 1 / stride}
         peers += onnx_peers("RoiAlign", x, [rois[:, 1:].contiguous(), rois[:, 0].long()], **sizes)
     return Workload(
         [x],
@@ -73,12 +79,12 @@ def roi_align_rotated(
     boxes: int = 1024,
     sides: tuple[float, float] = (16, 112),
     stride: float = 4,
-    bins: int = 7,
+    bins: Ints = 7,
     ratio: int = 2,
 ) -> Workload:
     image, start, end = random_rois(shape, boxes, sides, stride).split([1, 2, 2], 1)
     rois = torch.cat([image, (start + end) / 2, end - start, torch.rand(boxes, 1) * math.pi], 1).to(setting.device)
-    args = ((bins, bins), 1 / stride, ratio)
+    args = (_pair(bins), 1 / stride, ratio)
     peers = [Peer("mmcv", partial(_mmcv, "roi_align_rotated", rois, *args))]
     return Workload(
         [setting.noise(shape)], lambda x: regionops.roi_align_rotated(x, rois, *args), peers, sparse_features=True
@@ -86,7 +92,7 @@ def roi_align_rotated(
 
 
 def multiscale_roi_align(
-    setting: Setting, shape: Shape = (2, 256, 200, 336), boxes: int = 1024, bins: int = 7, ratio: int = 2
+    setting: Setting, shape: Shape = (2, 256, 200, 336), boxes: int = 1024, bins: Ints = 7, ratio: int = 2
 ) -> Workload:
     """Strides 4 to 32, and boxes whose sides spread evenly over the octaves from 32 to 640 pixels."""
     batch, channels, height, width = shape
@@ -97,7 +103,7 @@ def multiscale_roi_align(
     per_image = list(torch.cat([start, start + size], 1).to(setting.device).tensor_split(batch))
 
     def pooler(package: str, widen: bool = False) -> Function:
-        module = importlib.import_module(package).MultiScaleRoIAlign(list("0123"), bins, ratio)
+        module = importlib.import_module(package).MultiScaleRoIAlign(list("0123"), _pair(bins), ratio)
         wide = torch.promote_types(setting.dtype, torch.float32)
         return lambda *maps: module(
             {str(level): x.to(wide) if widen else x for level, x in enumerate(maps)},
@@ -163,10 +169,10 @@ def bicubic(
 def max_pool(
     setting: Setting,
     shape: Shape = (32, 64, 112, 112),
-    kernel: int = 3,
-    stride: int = 2,
-    padding: int = 1,
-    dilation: int = 1,
+    kernel: Ints = 3,
+    stride: Ints = 2,
+    padding: Ints = 1,
+    dilation: Ints = 1,
 ) -> Workload:
     x = setting.noise(shape)
 
@@ -176,7 +182,7 @@ def max_pool(
     peers = [stock("ATen", aten), compiled(aten)]
     if x.is_cpu and not setting.channels_last:
         peers.append(Peer("oneDNN", lambda: aten, prepare=Tensor.to_mkldnn))
-    window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [padding] * 4, "dilations": [dilation] * 2}
+    window = {"kernel_shape": _pair(kernel), "strides": _pair(stride), "pads": _pair(padding) * 2, "dilations": _pair(dilation)}
     peers += onnx_peers("MaxPool", x, [], **window)
     return Workload(
         [x],

@@ -11,7 +11,7 @@ import resource
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -25,11 +25,19 @@ from .workload import Setting, Workload
 
 NOTICEABLE_MS = 0.05
 _GROWTH_KIB = 16 << 10
+_LONGEST_SIDE = 4096  # Beyond it the peers, whose positions are float32, give other results.
 _SET_VARIABLE = "REGIONOPS_CPU"
+_T = TypeVar("_T")
 Draw = tuple[Callable[..., Workload], dict[str, Any]]
 
 
 class _Dice(random.Random):
+    oblong = False  # Whether the two axes have little in common, down to images of one row or one column.
+
+    def pair(self, draw: Callable[[], _T]) -> tuple[_T, _T]:
+        first = draw()
+        return first, draw() if self.oblong else first
+
     def size(self, low: float, high: float) -> int:
         """Evenly over the octaves."""
         return round(math.exp(self.uniform(math.log(low), math.log(max(low, high)))))
@@ -40,13 +48,15 @@ class _Dice(random.Random):
     def image(self, most: float, channels: int) -> tuple[int, int, int, int]:
         batch = self.choice([1, 1, 2, 8])
         pixels = min(self.size(1e3, most) / (batch * channels), 4e6)
-        height = max(4, round(math.sqrt(pixels * self.uniform(0.3, 3))))
-        return batch, channels, height, max(4, round(pixels / height))
+        aspect, least = (2 ** self.uniform(-16, 16), 1) if self.oblong else (self.uniform(0.3, 3), 4)
+        wanted = max(math.sqrt(pixels * aspect), pixels / _LONGEST_SIDE)
+        height = max(least, round(min(wanted, pixels, _LONGEST_SIDE)))
+        return batch, channels, height, max(least, round(pixels / height))
 
     def roi(self) -> Draw:
-        shape, bins = self.image(1e8, self.channels()), self.choice([1, 3, 7, 7, 14, 28])
+        shape, bins = self.image(1e8, self.channels()), self.pair(lambda: self.choice([1, 3, 7, 7, 14, 28]))
         side, ratio = self.size(2, max(shape[2:])), self.choice([0, 0, 1, 2, 2, 4])
-        samples = max(ratio * bins, bins, 0 if ratio else side) ** 2
+        samples = math.prod(max(ratio * n, n, 0 if ratio else side) for n in bins)
         boxes = self.size(1, min(1e4, 3e7 / (shape[1] * samples)))
         options = {"shape": shape, "boxes": boxes, "bins": bins, "ratio": ratio}
         placed = options | {"sides": (side / 3, side), "stride": 1}
@@ -55,17 +65,25 @@ class _Dice(random.Random):
         return self.choice([(images.roi_align, placed)] * 4 + others + pyramid)
 
     def bicubic(self) -> Draw:
-        zoom = 2 ** self.uniform(-4, 3)
-        shape = self.image(2e7 / max(1, zoom**2), self.channels())
-        size = tuple(max(2, round(n * zoom * self.choice([1, 1, 0.6]))) for n in shape[2:])
+        zooms = self.pair(lambda: 1.0 if self.oblong and self.random() < 0.3 else 2 ** self.uniform(-4, 3))
+        shape = self.image(2e7 / max(1, math.prod(zooms)), self.channels())
+        size = tuple(math.ceil(n * zoom * self.choice([1, 1, 0.6])) for n, zoom in zip(shape[2:], zooms, strict=True))
         return images.bicubic, {"shape": shape, "size": size, "antialias": self.random() < 0.4}
 
+    def window(self) -> tuple[int, int, int, int]:
+        """Kernel, stride, padding and dilation along one axis."""
+        if self.oblong and self.random() < 0.6:
+            kernel = self.choice([1, self.size(2, 128)])
+            return kernel, kernel, 0, 1
+        kernel = self.choice([1, 2, 2, 3, 3, 3, 5, 7, 13])
+        return kernel, self.choice([1, 2, 2, 3, kernel]), self.choice([0, kernel // 2]), self.choice([1, 1, 1, 2])
+
     def pool(self) -> Draw:
-        kernel, dilation = self.choice([1, 2, 2, 3, 3, 3, 5, 7, 13]), self.choice([1, 1, 1, 2])
-        stride = self.choice([1, 2, 2, 3, kernel])
-        batch, channels, *sides = self.image(1e8 * min(1, 2 * stride**2 / kernel**2), self.channels())
-        shape = (batch, channels, *(max(n, dilation * kernel) for n in sides))
-        window = {"kernel": kernel, "stride": stride, "padding": self.choice([0, kernel // 2]), "dilation": dilation}
+        kernel, stride, padding, dilation = zip(*self.pair(self.window), strict=True)
+        reuse = math.prod(kernel) / math.prod(stride)
+        batch, channels, *sides = self.image(1e8 * min(1, 2 / reuse), self.channels())
+        shape = (batch, channels, *(max(n, d * k) for n, d, k in zip(sides, dilation, kernel, strict=True)))
+        window = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
         return images.max_pool, {"shape": shape, **window}
 
     def border(self) -> Draw:
@@ -90,6 +108,7 @@ class _Dice(random.Random):
 
 def _run(seed: str, options: argparse.Namespace) -> Iterator[Result]:
     dice = _Dice(seed)
+    dice.oblong = dice.random() < 1 / 3
     make, arguments = dice.choice([dice.roi] * 3 + [dice.bicubic] * 2 + [dice.pool] * 3 + [dice.border, dice.cloud])()
     dtype = dice.choice(["float32"] * 3 + ["float16", "bfloat16", "float64"])
     setting = Setting(options.device, getattr(torch, dtype), dice.random() < 0.4, options.device != "cpu")
