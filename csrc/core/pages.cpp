@@ -5,17 +5,18 @@
 
 #include <array>
 #include <cstdlib>
+#include <ranges>
 
 namespace regionops {
 
 // Before 2.39, glibc puts the ends that it trims off an aligned block in the thread's cache, if that has
 // room. Fenced in by them, the freed block is too short for the next of its size, and each result gets cold
-// memory (glibc bug 30723). This fills the cache.
+// memory (glibc bug 30723). This replaces what the cache holds, which frees such ends, and leaves it full.
 void prepare_heap() {
-  constexpr size_t kSizes = 7, kCachedOfEach = 7;
-  std::array<void* volatile, kSizes * kCachedOfEach> blocks;
-  for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = std::malloc(24 + 16 * (i / kCachedOfEach));
-  for (void* block : blocks) std::free(block);
+  constexpr size_t kSizes = 7, kCachedOfEach = 7, kTaken = 2 * kCachedOfEach;
+  std::array<void* volatile, kSizes * kTaken> blocks;
+  for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = std::malloc(24 + 16 * (i / kTaken));
+  for (void* block : std::views::reverse(blocks)) std::free(block);
 }
 
 void map_pages(void* data, int64_t bytes) {
