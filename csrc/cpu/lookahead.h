@@ -22,26 +22,31 @@ class Lookahead {
     return (from.numel() + to.numel()) * size_of(from.dtype) > (12 << 20);
   }
 
-  // Both return about how many bytes they queued.
-  int64_t push(const Matrix& matrix, int64_t rows, int64_t columns) {
-    if (rows <= 0 || columns <= 0) return 0;
+  // Drops what is left, which would come too late. What is pushed from now on comes in that many steps.
+  void restart(int64_t steps) { begin_ = end_, steps_ = greater<int64_t>(steps, 1), bytes_ = 0; }
+
+  // The same for a queue that is fed as it goes, with that many bytes in all.
+  void restart(int64_t steps, int64_t bytes) {
+    restart(steps);
+    pace_ = bytes / std::exchange(steps_, 0) + kLine;
+  }
+
+  void push(const Matrix& matrix, int64_t rows, int64_t columns) {
+    if (rows <= 0 || columns <= 0) return;
     if (columns == matrix.pitch) columns *= std::exchange(rows, 1);
     if (end_ - begin_ == kCapacity) ++begin_;
     const int64_t size = size_of(matrix.dtype), skew = reinterpret_cast<intptr_t>(matrix.data) % kLine;
     const char* start = matrix.as<const char>();
     queue_[end_++ % kCapacity] = {start, start, columns * size + skew, matrix.pitch * size, rows};
-    return rows * round_up(columns * size + skew, kLine);
+    if (steps_ > 0) pace_ = (bytes_ += rows * round_up(columns * size + skew, kLine)) / steps_ + kLine;
   }
 
-  int64_t push(const Image& image, const Patch& patch) {
+  void push(const Image& image, const Patch& patch) {
     const Range rows = image.channels_last ? patch.pixels : patch.channels;
-    return push(matrix_of(image, patch), rows.size(),
-                (image.channels_last ? patch.channels : patch.pixels).size());
+    push(matrix_of(image, patch), rows.size(), (image.channels_last ? patch.channels : patch.pixels).size());
   }
 
   bool idle() const { return begin_ == end_; }
-  void clear() { begin_ = end_; }
-  void set_pace(int64_t bytes, int64_t steps) { pace_ = bytes / greater<int64_t>(steps, 1) + kLine; }
 
   INLINE void step() {
     for (int64_t left = pace_; left > 0 && begin_ != end_;) {
@@ -68,7 +73,7 @@ class Lookahead {
 
   std::array<Rectangle, kCapacity> queue_;
   unsigned begin_ = 0, end_ = 0;
-  int64_t pace_ = 0;
+  int64_t pace_ = 0, steps_ = 0, bytes_ = 0;
 };
 
 // One for the source and one for the result.

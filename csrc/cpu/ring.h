@@ -45,8 +45,7 @@ class Ring {
     const int64_t bytes = pixels * parts * task.channels.size() * size_of(task.map->dtype);
     const int64_t row_bytes = task.map->width * parts * task.channels.size() * size_of(task.map->dtype);
     rows_ahead_ = clamped<int64_t>(kBytesAhead / row_bytes, 1, kMostRowsAhead);
-    ahead_.input.clear();
-    ahead_.input.set_pace(bytes + bytes / 4, std::ssize(task.footprints) * sweep.steps);
+    ahead_.input.restart(std::ssize(task.footprints) * sweep.steps, bytes + bytes / 4);
   }
 
   Range rows_of(const Footprint& footprint) const {

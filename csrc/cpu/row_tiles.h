@@ -20,8 +20,8 @@ inline void expect_planes(Lookaheads& ahead, const Image& from, const Image& to,
   constexpr int64_t kMostPixels = 1024;  // The hardware follows larger planes by itself.
   if (!Lookahead::pays_for(from, to) || greater(from.pixels(), to.pixels()) > kMostPixels) return;
   const auto expect = [steps](Lookahead& lookahead, const Image& image, Range some) {
-    lookahead.clear();
-    lookahead.set_pace(lookahead.push(image.unbatched(), {0, some, {0, image.pixels()}}), steps);
+    lookahead.restart(steps);
+    lookahead.push(image.unbatched(), {0, some, {0, image.pixels()}});
   };
   expect(ahead.input, from, {planes.end, lesser(planes.end + planes.size(), from.planes())});
   expect(ahead.output, to, planes);
@@ -103,10 +103,8 @@ struct RowTiles {
       const int64_t row = image.width * image.depth(), row_bytes = row * size_of(image.dtype);
       if (current.size() * row_bytes > kMostBytes) return;
       const int64_t first = current.end + kLeadBytes / row_bytes;
-      lookahead.clear();
+      lookahead.restart(rows.size() * ceil_div(to.width, tile_width) + more_steps);
       lookahead.push(at(image, first, 0), lesser(current.size(), image.planes() * image.height - first), row);
-      lookahead.set_pace(current.size() * row_bytes,
-                         rows.size() * ceil_div(to.width, tile_width) + more_steps);
     };
     // In a much smaller result, most rows may go unread.
     if (fetches_source && from.height <= 4 * to.height) follow(ahead.input, from, sources);

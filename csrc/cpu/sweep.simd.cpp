@@ -66,11 +66,10 @@ void visit_one(const Sweep& sweep, const Task& task, size_t i, const Window& win
   if (i + 1 < task.footprints.size() && !window.streams && Lookahead::pays_for(sweep.pooled)) {
     const Footprint& next = task.footprints[i + 1];
     Lookahead& ahead = window.ahead->output;
-    ahead.clear();
+    ahead.restart(sweep.steps);
     const Patch patch{next.pooled_image, task.channels, next.cells};
-    int64_t bytes = ahead.push(sweep.pooled, patch);
-    if (sweep.argmax.present()) bytes += ahead.push(sweep.argmax, patch);
-    ahead.set_pace(bytes, sweep.steps);
+    ahead.push(sweep.pooled, patch);
+    if (sweep.argmax.present()) ahead.push(sweep.argmax, patch);
   }
   if (i + 2 < task.footprints.size()) {
     const std::span<const char> plan = task.footprints[i + 2].plan;

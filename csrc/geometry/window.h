@@ -29,6 +29,11 @@ struct PoolAxis {
             lesser(kernel, ceil_div(inputs - start, dilation))};
   }
 
+  // The windows that hold no padding.
+  constexpr Range whole_windows() const {
+    return {ceil_div(padding, stride), floor_div(inputs + padding - span(), stride) + 1};
+  }
+
   // The pixels from the start of the first of these windows to the end of the last.
   HOST_DEVICE Range reach(Range windows) const {
     return {clamped<int64_t>(position(windows.begin, 0), 0, inputs),

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "cpu/scratch.h"
+#include "ops/max_pool/cpu_folding.h"
 #include "ops/max_pool/cpu_gather.h"
 #include "ops/max_pool/cpu_indices.h"
 #include "ops/max_pool/cpu_scatter.h"
@@ -130,16 +131,16 @@ class StripAdder {
     const Range next{piece.end, lesser(piece.end + piece_, job_.y.outputs)};
     const auto push = [&](Lookahead& ahead, const Image& image, Range part) {
       const int64_t row = image.width * image.depth();
-      return ahead.push({image + (planes.begin * image.height + part.begin) * row, image.height * row},
-                        planes.size(), part.size() * row);
+      ahead.push({image + (planes.begin * image.height + part.begin) * row, image.height * row},
+                 planes.size(), part.size() * row);
     };
     const Range rows{next.begin > 0 ? job_.y.reach(piece).end : 0, job_.y.reach(next).end};
     const int64_t steps = planes.size() * next.size() * decoder_.row_size() / kStepNumbers;
-    ahead_.input.clear();
-    ahead_.output.clear();
-    ahead_.input.set_pace(push(ahead_.input, job_.indices, next) + push(ahead_.input, job_.pooled, next),
-                          steps);
-    if (!is_sparse(job_)) ahead_.output.set_pace(push(ahead_.output, job_.input, rows), steps);
+    ahead_.input.restart(steps);
+    ahead_.output.restart(steps);
+    push(ahead_.input, job_.indices, next);
+    push(ahead_.input, job_.pooled, next);
+    if (!is_sparse(job_)) push(ahead_.output, job_.input, rows);
   }
 
   bool add(Range planes, Range chunk) {
@@ -271,7 +272,7 @@ void MaxPoolBackward::run<kBackend>() const {
   const auto check_indices = [&] { for_each_chunk(*this, Decoder(*this), [](auto... /*unused*/) {}); };
   if (check_first) check_indices();
   if (add_shifted_gradients(*this)) return;
-  if (const auto taken = gather_gradients(*this)) {
+  if (const auto taken = gather_gradients(folded(*this))) {
     if (*taken != pooled.numel()) check_indices();
     return;
   }

@@ -2,9 +2,12 @@
 // NaNs get the same index.
 #include "cpu/band_passes.h"
 #include "cpu/row_tiles.h"
+#include "ops/max_pool/cpu_deep.h"
+#include "ops/max_pool/cpu_folding.h"
 #include "ops/max_pool/cpu_passes.h"
 #include "ops/max_pool/cpu_sliding.h"
 #include "ops/max_pool/cpu_striding.h"
+#include "ops/max_pool/cpu_wide.h"
 #include "ops/max_pool/kernels.h"
 
 namespace regionops {
@@ -29,33 +32,42 @@ Candidates candidates_in(const MaxPooling& job, T* memory, int64_t size, int64_t
   return {tile_of(memory, pitch), job.indices.present() ? tile_of(memory + size, pitch) : Matrix{}};
 }
 
-// Small planes have rows too short for a vector, so whole planes go into the lanes.
+// Small or narrow planes have rows too short for a vector, so the planes go into the lanes. Returns how many
+// rows of outputs at a time, or 0 for other planes.
 template <class T>
-bool has_small_planes(const MaxPooling& job) {
+int64_t strip_in_lanes(const MaxPooling& job) {
+  constexpr int64_t kFewPixels = 700, kNarrow = 32;
+  if (job.input.depth() > 1 || job.input.planes() < kLanes<T> / 2) return 0;
   // On AVX2 that pays for longer where the horizontal pass would have to take every row.
   const bool every_row = job.indices.present() || job.y.stride == 1;
   const bool longer = kBackend == Backend::avx2 && every_row && job.input.planes() >= 4 * kLanes<T>;
-  return job.input.depth() == 1 && job.input.planes() >= kLanes<T> / 2 &&
-         job.input.pixels() <= (longer ? 3200 : 700);
+  const int64_t most_pixels = longer ? 3200 : kFewPixels;
+  if (job.input.pixels() <= most_pixels) return job.y.outputs;
+  const int64_t span = lesser(job.y.inputs, job.y.span());
+  if (job.x.inputs > kNarrow || span * job.x.inputs > most_pixels) return 0;
+  return ceil_div(greater(kFewPixels / job.x.inputs, 4 * (span - job.y.stride)), job.y.stride);
 }
 
 // How many planes go into the lanes. They share each window's bookkeeping, while they fit in cache.
 template <class T>
-int64_t planes_together(const MaxPooling& job, int64_t threads) {
+int64_t planes_together(int64_t planes, int64_t pixels, int64_t threads) {
   constexpr int64_t kCachedVectors = kBackend == Backend::avx512 ? 400 : 4800,
                     kMost = kBackend == Backend::avx512 ? 4 : 8;
-  const int64_t vectors = ceil_div(job.input.planes(), kLanes<T>),
-                most = clamped<int64_t>(kCachedVectors / job.input.pixels(), 1, kMost);
+  const int64_t vectors = ceil_div(planes, kLanes<T>),
+                most = clamped<int64_t>(kCachedVectors / pixels, 1, kMost);
   return kLanes<T> * ceil_div(vectors, round_up(ceil_div(vectors, most), threads));
 }
 
 template <class T>
-void pool_small_planes(const MaxPooling& job) {
-  const int64_t inputs = job.input.pixels(), between = job.y.inputs * job.x.outputs,
-                outputs = job.pooled.pixels();
-  const int64_t work = 2 * job.input.numel(), lanes = planes_together<T>(job, threads_for(work)),
+void pool_planes_in_lanes(const MaxPooling& job, int64_t strip) {
+  const int64_t strips = ceil_div(job.y.outputs, strip), work = 2 * job.input.numel();
+  const int64_t tallest =
+      strips == 1 ? job.y.inputs : lesser(job.y.inputs, (strip - 1) * job.y.stride + job.y.span());
+  const int64_t inputs = tallest * job.x.inputs, between = tallest * job.x.outputs,
+                outputs = strip * job.x.outputs;
+  const int64_t lanes = planes_together<T>(job.input.planes(), inputs, ceil_div(threads_for(work), strips)),
                 row = job.x.outputs * lanes;
-  parallel_blocks(ceil_div(job.input.planes(), lanes), work, [&](Range blocks) {
+  parallel_blocks(ceil_div(job.input.planes(), lanes) * strips, work, [&](Range blocks) {
     Scratch<T> scratch;
     Lookaheads ahead;
     T* memory = scratch.get((2 * greater(inputs, outputs) + 2 * between) * lanes);
@@ -63,54 +75,27 @@ void pool_small_planes(const MaxPooling& job) {
     const Candidates middle = candidates_in(job, memory, between * lanes, lanes);
     const Candidates result = candidates_in(job, source.values.as<T>(), outputs * lanes, lanes);
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-      const Range planes = block_of(job.input.planes(), lanes, block);
-      const auto rows_of = [&](const Image& image) {
-        return Matrix{image + planes.begin * image.pixels(), image.pixels()};
+      const Range planes = block_of(job.input.planes(), lanes, block / strips);
+      const Range rows = block_of(job.y.outputs, strip, block % strips), sources = job.y.reach(rows);
+      const auto rows_of = [&](const Image& image, Range some) {
+        return Matrix{image + planes.begin * image.pixels() + some.begin * image.width, image.pixels()};
       };
-      transpose_matrix<T>(rows_of(job.input), source.values, planes.size(), inputs);
+      transpose_matrix<T>(rows_of(job.input, sources), source.values, planes.size(),
+                          sources.size() * job.x.inputs);
       expect_planes(ahead, job.input, job.pooled, planes, between);
-      for (int64_t y = 0; y < job.y.inputs; ++y) {
+      for (int64_t y = 0; y < sources.size(); ++y) {
         MaxPasses<T>::across_rows(
             horizontal_pass(job, {0, job.x.outputs}, 0, ahead.idle() ? nullptr : &ahead), lanes,
             source.row(y * job.x.inputs), middle.row(y * job.x.outputs));
       }
-      MaxPasses<T>::across_rows(vertical_pass(job, {0, job.y.outputs}, 0), row, with_pitch(middle, row),
+      MaxPasses<T>::across_rows(vertical_pass(job, rows, sources.begin), row, with_pitch(middle, row),
                                 with_pitch(result, row));
-      transpose_matrix<T>(result.values, rows_of(job.pooled), outputs, planes.size());
+      const int64_t count = rows.size() * job.x.outputs;
+      transpose_matrix<T>(result.values, rows_of(job.pooled, rows), count, planes.size());
       if (job.indices.present())
-        transpose_matrix<T>(result.labels, rows_of(job.indices), outputs, planes.size());
+        transpose_matrix<T>(result.labels, rows_of(job.indices, rows), count, planes.size());
     }
   });
-}
-
-// Two passes save little where windows barely overlap, and deep pixels need no turning.
-template <class T>
-bool has_separate_deep_windows(const MaxPooling& job) {
-  const int64_t taps = job.y.kernel * job.x.kernel;
-  const int64_t rows_each = ceil_div(job.y.reach({0, job.y.outputs}).size(), job.y.outputs);
-  // Each window costs some bookkeeping, which at stride 1 the passes share along a whole row.
-  const int64_t least_vectors = job.y.stride == 1 && job.x.stride == 1 ? 8 : 1;
-  const int64_t most_taps = kBackend == Backend::avx2 && !job.indices.present() ? 16 : UINT8_MAX;
-  return job.input.depth() >= least_vectors * kLanes<T> && taps <= most_taps &&
-         2 * taps < 3 * (rows_each * job.x.kernel + job.y.kernel);
-}
-
-template <class T>
-void pool_whole_windows(const MaxPooling& job) {
-  const RowTiles tiles{job.input, job.pooled, job.x.outputs};
-  parallel_blocks(
-      job.pooled.planes() * job.y.outputs, job.input.numel() + job.pooled.numel(), [&](Range rows) {
-        Lookaheads ahead;
-        tiles.for_each_plane(rows, [&](int64_t plane, Range within) {
-          const int64_t row = plane * job.y.outputs + within.begin;
-          const Candidates to{RowTiles::at(job.pooled, row, 0),
-                              job.indices.present() ? RowTiles::at(job.indices, row, 0) : Matrix{}};
-          MaxPasses<T>::whole_windows(
-              vertical_pass(job, within, 0, Lookahead::pays_for(job.input) ? &ahead : nullptr),
-              horizontal_pass(job, {0, job.x.outputs}, 0), job.input.depth(),
-              RowTiles::at(job.input, plane * job.y.inputs, 0), to);
-        });
-      });
 }
 
 template <class T>
@@ -130,7 +115,11 @@ class TiledPooler {
 
   void run() {
     // Small tiles keep memory busy while they are computed.
-    const int64_t least_rows = depth_ >= kLanes<T> ? 1 : within_rows_ ? 8 : kTurnedRows;
+    constexpr int64_t kLeastNumbers = 1024;
+    const int64_t least_rows =
+        round_up(ceil_div(kLeastNumbers, job_.x.inputs * depth_), depth_ >= kLanes<T> ? 1
+                                                                  : within_rows_      ? 8
+                                                                                      : kTurnedRows);
     // Without indices the order is free, and the horizontal pass is the dearer.
     if (!job_.indices.present()) {
       tiles_.tile_rows = least_rows;
@@ -225,10 +214,12 @@ class TiledPooler {
 
 template <>
 void MaxPoolForward::run<kBackend>() const {
-  if (pool_by_striding(*this) || pool_by_sliding(*this)) return;
+  const MaxPooling job = folded(*this);
+  if (pool_by_striding(job) || pool_wide_windows(job) || pool_by_sliding(job) || pool_deep_windows(job))
+    return;
   dispatch_real(input.dtype, [&]<class T> {
-    if (has_separate_deep_windows<T>(*this)) return pool_whole_windows<T>(*this);
-    has_small_planes<T>(*this) ? pool_small_planes<T>(*this) : TiledPooler<T>(*this).run();
+    const int64_t strip = strip_in_lanes<T>(job);
+    strip > 0 ? pool_planes_in_lanes<T>(job, strip) : TiledPooler<T>(job).run();
   });
 }
 

@@ -18,11 +18,11 @@ namespace {
 // In numbers. Fetching ahead takes a third off a large backward.
 constexpr int64_t kSourceLead = 512, kResultLead = 1536;
 
-// Square windows, with a padding of Offset plus some whole strides.
+// Along one axis, with a padding of Offset plus some whole strides.
 template <int Kernel, int Stride, int Offset>
-struct Windows {
+struct Along {
   static constexpr int kKernel = Kernel, kStride = Stride;
-  // Along an axis, block q is met by kCount windows, from `first(axis) + q` on.
+  // Block q is met by kCount windows, from `first(axis) + q` on.
   static constexpr int kBefore = (Kernel - 1 - Offset) / Stride,
                        kCount = kBefore + 1 + (Stride - 1 + Offset) / Stride;
 
@@ -32,6 +32,13 @@ struct Windows {
   }
   static int64_t first(const PoolAxis& axis) { return axis.padding / Stride - kBefore; }
   static constexpr int tap(int window, int pixel) { return pixel + Offset - Stride * (window - kBefore); }
+};
+
+template <class Down, class Across = Down>
+struct Windows {
+  using Y = Down;
+  using X = Across;
+  static constexpr int kPixels = Y::kStride * X::kStride;  // Of a block.
 };
 
 template <class T>
@@ -49,20 +56,20 @@ struct BlockRow {
 };
 
 // `output(m, n)` gives window (m, n) of the block.
-template <class W, class T, class Fetch>
-INLINE std::array<BlockRow<T, W::kStride>, W::kStride> sum_block(Fetch&& output) {
-  std::array<BlockRow<T, W::kStride>, W::kStride> block;
-  unrolled<W::kStride * W::kStride>([&](auto p) INLINE_LAMBDA {
-    block[p / W::kStride].sums[p % W::kStride] = block[p / W::kStride].counts[p % W::kStride] = Vec<T>(0);
+template <class W, class T, class Fetch, class Y = W::Y, class X = W::X>
+INLINE std::array<BlockRow<T, X::kStride>, Y::kStride> sum_block(Fetch&& output) {
+  std::array<BlockRow<T, X::kStride>, Y::kStride> block;
+  unrolled<W::kPixels>([&](auto p) INLINE_LAMBDA {
+    block[p / X::kStride].sums[p % X::kStride] = block[p / X::kStride].counts[p % X::kStride] = Vec<T>(0);
   });
-  unrolled<W::kCount * W::kCount>([&](auto window) INLINE_LAMBDA {
-    constexpr int kM = decltype(window)::value / W::kCount, kN = decltype(window)::value % W::kCount;
+  unrolled<Y::kCount * X::kCount>([&](auto window) INLINE_LAMBDA {
+    constexpr int kM = decltype(window)::value / X::kCount, kN = decltype(window)::value % X::kCount;
     const Output<T> from = output(kM, kN);
-    unrolled<W::kStride * W::kStride>([&](auto p) INLINE_LAMBDA {
-      constexpr int kY = decltype(p)::value / W::kStride, kX = decltype(p)::value % W::kStride;
-      constexpr int kI = W::tap(kM, kY), kJ = W::tap(kN, kX);
-      if constexpr (kI >= 0 && kI < W::kKernel && kJ >= 0 && kJ < W::kKernel) {
-        const auto named = native_labels(from.taps) == kI * W::kKernel + kJ;
+    unrolled<W::kPixels>([&](auto p) INLINE_LAMBDA {
+      constexpr int kY = decltype(p)::value / X::kStride, kX = decltype(p)::value % X::kStride;
+      constexpr int kI = Y::tap(kM, kY), kJ = X::tap(kN, kX);
+      if constexpr (kI >= 0 && kI < Y::kKernel && kJ >= 0 && kJ < X::kKernel) {
+        const auto named = native_labels(from.taps) == kI * X::kKernel + kJ;
         Vec<T>& sum = block[kY].sums[kX];
         Vec<T>& count = block[kY].counts[kX];
         sum = sum + choose(named, from.grads, Vec<T>(0));
@@ -82,27 +89,27 @@ struct Strip {
   S* result;
   int64_t rows;  // Of the result.
   // Each row of outputs. One that does not exist is empty.
-  std::array<const S*, W::kCount> grads;
-  std::array<const uint8_t*, W::kCount> taps;
-  std::array<int64_t, W::kCount> lengths;
+  std::array<const S*, W::Y::kCount> grads;
+  std::array<const uint8_t*, W::Y::kCount> taps;
+  std::array<int64_t, W::Y::kCount> lengths;
 };
 
 template <class W, class S, class T = Acc<S>>
 INLINE void gather_deep(const Strip<W, S>& strip, const PoolAxis& x, int64_t depth, Numbers<T>& taken) {
-  for (int64_t left = 0, window = W::first(x); left < x.inputs; left += W::kStride, ++window) {
+  for (int64_t left = 0, window = W::X::first(x); left < x.inputs; left += W::X::kStride, ++window) {
     partition<T>(depth, [&](auto group) INLINE_LAMBDA {
       const auto block = sum_block<W, T>([&](int m, int n) INLINE_LAMBDA -> Output<T> {
         const int64_t at = (window + n) * depth;
         if (uint64_t(at) >= uint64_t(strip.lengths[m])) [[unlikely]]
           return {Vec<T>(0), Vec<T>(label<T>(-1))};
-        if (m + 1 == W::kCount && n + 1 == W::kCount) {
+        if (m + 1 == W::Y::kCount && n + 1 == W::X::kCount) {
           fetch_ahead<kSourceLead>(strip.grads[m], at + group.first);
           fetch_ahead<kSourceLead>(strip.taps[m], at + group.first);
         }
         return {group.get(strip.grads[m] + at, 0), group.get(strip.taps[m] + at, 0)};
       });
-      unrolled<W::kStride * W::kStride>([&](auto p) INLINE_LAMBDA {
-        const int y = p / W::kStride, across = p % W::kStride;
+      unrolled<W::kPixels>([&](auto p) INLINE_LAMBDA {
+        const int y = p / W::X::kStride, across = p % W::X::kStride;
         if (p > 0 && (y >= strip.rows || left + across >= x.inputs)) [[unlikely]]
           return;
         const int64_t at = (y * x.inputs + left + across) * depth;
@@ -117,33 +124,33 @@ INLINE void gather_deep(const Strip<W, S>& strip, const PoolAxis& x, int64_t dep
 // The lanes are consecutive blocks of one channel. Those past a row of outputs are read and ignored.
 template <class W, class S, class T = Acc<S>>
 INLINE void gather_planar(const Strip<W, S>& strip, int64_t first, int64_t length, Numbers<T>& taken) {
-  static_assert(W::kStride == 2);
+  constexpr int kStride = W::X::kStride;
+  static_assert(kStride == 2);
   Numbers<T> lanes = lane_numbers<T>();
-  for (int64_t q = 0; q * W::kStride < length; q += kLanes<T>, lanes += kLanes<T>) {
+  for (int64_t q = 0; q * kStride < length; q += kLanes<T>, lanes += kLanes<T>) {
     const auto block = sum_block<W, T>([&](int m, int n) INLINE_LAMBDA -> Output<T> {
       const int64_t shift = first + n, at = q + shift;
       const auto on_row = lanes_within<T>(lanes + Label<T>(shift), strip.lengths[m]);
       return {load<T>(strip.grads[m] + at),
               choose(on_row, load<T>(strip.taps[m] + at), Vec<T>(label<T>(-1)))};
     });
-    const int64_t left = length - q * W::kStride;
+    const int64_t left = length - q * kStride;
     fetch_ahead<kSourceLead>(strip.grads.back(), q);
     fetch_ahead<kSourceLead>(strip.taps.back(), q);
-    for (int64_t i = 0; i < 4 * kLanes<T>; i += 64 / sizeof(S))
-      fetch_ahead<kResultLead>(strip.result, 4 * q + i);
-    unrolled<W::kStride>([&](auto y) INLINE_LAMBDA {
+    for (int64_t i = 0; i < W::kPixels * kLanes<T>; i += 64 / sizeof(S))
+      fetch_ahead<kResultLead>(strip.result, W::kPixels * q + i);
+    unrolled<W::Y::kStride>([&](auto y) INLINE_LAMBDA {
       if (y > 0 && y >= strip.rows) [[unlikely]]
         return;
       const auto& [sums, counts] = block[y];
-      S* to = strip.result + y * length + q * W::kStride;
-      unrolled<W::kStride>([&](auto u) INLINE_LAMBDA {
+      S* to = strip.result + y * length + q * kStride;
+      unrolled<kStride>([&](auto u) INLINE_LAMBDA {
         const Vec<T> values = zip<decltype(u)::value>(sums[0], sums[1]);
-        if (left >= W::kStride * kLanes<T>) [[likely]] {
+        if (left >= kStride * kLanes<T>) [[likely]] {
           taken += native_labels(counts[u]);
           return store(to + u * kLanes<T>, values);
         }
-        taken +=
-            lanes * W::kStride + Label<T>(u) < Label<T>(length) ? native_labels(counts[u]) : Numbers<T>{};
+        taken += lanes * kStride + Label<T>(u) < Label<T>(length) ? native_labels(counts[u]) : Numbers<T>{};
         if (left > u * kLanes<T>) store(to + u * kLanes<T>, values, lesser(left - u * kLanes<T>, kLanes<T>));
       });
     });
@@ -155,14 +162,14 @@ template <class W, class S, bool Deep, class T = Acc<S>>
 int64_t gather_strips(const MaxPooling job, const PaddedRuns<S>& grads, const PaddedRuns<uint8_t>& taps,
                       Range blocks) {
   const int64_t depth = job.input.depth(), length = job.x.inputs * depth, row_size = job.x.outputs * depth;
-  const int64_t per_plane = ceil_div(job.y.inputs, W::kStride);
+  const int64_t per_plane = ceil_div(job.y.inputs, W::Y::kStride);
   int64_t plane = blocks.begin / per_plane, q = blocks.begin % per_plane;
   Numbers<T> taken{};
   for (int64_t left = blocks.size(); left > 0; --left) {
-    Strip<W, S> strip{job.input.as<S>() + (plane * job.y.inputs + q * W::kStride) * length,
-                      job.y.inputs - q * W::kStride};
-    const int64_t top = W::first(job.y) + q;
-    unrolled<W::kCount>([&](auto m) INLINE_LAMBDA {
+    Strip<W, S> strip{job.input.as<S>() + (plane * job.y.inputs + q * W::Y::kStride) * length,
+                      job.y.inputs - q * W::Y::kStride};
+    const int64_t top = W::Y::first(job.y) + q;
+    unrolled<W::Y::kCount>([&](auto m) INLINE_LAMBDA {
       const bool exists = uint64_t(top + m) < uint64_t(job.y.outputs);
       const int64_t start = (plane * job.y.outputs + (exists ? top + m : 0)) * row_size;
       strip.grads[m] = grads.at(start), strip.taps[m] = taps.at(start),
@@ -171,7 +178,7 @@ int64_t gather_strips(const MaxPooling job, const PaddedRuns<S>& grads, const Pa
     if constexpr (Deep) {
       gather_deep(strip, job.x, depth, taken);
     } else {
-      gather_planar(strip, W::first(job.x), length, taken);
+      gather_planar(strip, W::X::first(job.x), length, taken);
     }
     if (++q == per_plane) q = 0, ++plane;
   }
@@ -182,18 +189,18 @@ int64_t gather_strips(const MaxPooling job, const PaddedRuns<S>& grads, const Pa
 
 template <class W>
 std::optional<int64_t> gather(const MaxPooling& job) {
-  if (!W::describe(job.y) || !W::describe(job.x)) return {};
+  if (!W::Y::describe(job.y) || !W::X::describe(job.x)) return {};
   return dispatch_floating(job.input.dtype, [&]<class S> -> std::optional<int64_t> {
     // Short vectors, rows of stride 1, short rows and shallow pixels have too few gradients for each
     // comparison. Mask registers make comparisons and parts of vectors cheaper.
     decltype(&gather_strips<W, S, true>) strips = nullptr;
     constexpr bool kMasks = kBackend == Backend::avx512;
-    constexpr int64_t kShortestRow = kMasks ? 20 : sizeof(S) != 4 ? 64 : W::kKernel == 2 ? 28 : 48;
-    if constexpr (5 * W::kKernel * W::kKernel <= 3 * kLanes<Acc<S>> * W::kStride * W::kStride) {
+    constexpr int64_t kShortestRow = kMasks ? 20 : sizeof(S) != 4 ? 64 : W::X::kKernel == 2 ? 28 : 48;
+    if constexpr (5 * W::Y::kKernel * W::X::kKernel <= 3 * kLanes<Acc<S>> * W::kPixels) {
       if (job.input.depth() == kLanes<Acc<S>> || job.input.depth() >= (kMasks ? 1 : 2) * kLanes<Acc<S>>)
         strips = gather_strips<W, S, true>;
     }
-    if constexpr (W::kStride == 2) {
+    if constexpr (W::X::kStride == 2) {
       if (job.input.depth() == 1 && job.x.inputs >= kShortestRow && job.x.outputs <= kLongestPadded)
         strips = gather_strips<W, S, false>;
     }
@@ -202,7 +209,7 @@ std::optional<int64_t> gather(const MaxPooling& job) {
     const PaddedRuns<S> grads(job.pooled, job.x.outputs, margin);
     const PaddedRuns<uint8_t> taps(job.indices, job.x.outputs, margin);
     std::atomic<int64_t> taken = 0;
-    parallel_blocks(job.input.planes() * ceil_div(job.y.inputs, W::kStride),
+    parallel_blocks(job.input.planes() * ceil_div(job.y.inputs, W::Y::kStride),
                     job.input.numel() + 2 * job.pooled.numel(),
                     [&](Range blocks) { taken += strips(job, grads, taps, blocks); });
     return taken;
@@ -220,8 +227,11 @@ std::optional<int64_t> gather_any(const MaxPooling& job) {
 
 std::optional<int64_t> gather_gradients(const MaxPooling& job) {
   if (job.indices.dtype != DType::uint8) return {};
-  return gather_any<Windows<1, 1, 0>, Windows<2, 1, 0>, Windows<3, 1, 0>, Windows<2, 2, 0>, Windows<2, 2, 1>,
-                    Windows<3, 2, 0>, Windows<3, 2, 1>>(job);
+  using One = Along<1, 1, 0>;
+  using Halving = Along<2, 2, 0>;
+  return gather_any<Windows<One>, Windows<Along<2, 1, 0>>, Windows<Along<3, 1, 0>>, Windows<Halving>,
+                    Windows<Along<2, 2, 1>>, Windows<Along<3, 2, 0>>, Windows<Along<3, 2, 1>>,
+                    Windows<One, Halving>, Windows<Halving, One>, Windows<One, Along<3, 2, 1>>>(job);
 }
 
 }  // namespace regionops::inline CPU_CAPABILITY

@@ -30,11 +30,6 @@ struct MaxPasses {
   // Each pixel is a row of `length` numbers. Labels in `from` have the pitch of its values.
   static void across_rows(const Pass& pass, int64_t length, const Candidates& from, const Candidates& to);
 
-  // Both axes at once, for rows of outputs of one plane whose pixels are at least a vector deep.
-  // Neither side need hold T. Taps must fit a byte.
-  static void whole_windows(const Pass& down, const Pass& across, int64_t depth, Matrix from,
-                            const Candidates& to);
-
   // Each pixel is one number of each of `rows` rows. Reads up to kOverreach numbers past either end of a row.
   static void within_rows(const Pass& pass, int64_t rows, const Candidates& from, const Candidates& to);
 

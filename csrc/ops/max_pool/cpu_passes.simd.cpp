@@ -10,13 +10,12 @@ namespace {
 constexpr int64_t kNoTap = INT32_MIN;  // Stays negative when the other axis adds its part.
 constexpr int kVectors = 4;
 
-enum class Labels : uint8_t { none, start, finish, whole };
+enum class Labels : uint8_t { none, start, finish };
 
 // The taps of one window that fall on real pixels.
 struct Walk {
-  int64_t count = 1, at = 0, step = 0, number = 0, number_step = 0;
+  int64_t count, at, step, number, number_step;
 
-  Walk() = default;
   INLINE Walk(const Pass& pass, int64_t o, int64_t pitch) {
     const Range taps = pass.axis.taps(o);
     const int64_t pixel = pass.axis.position(o, taps.begin);
@@ -28,38 +27,31 @@ struct Walk {
   }
 };
 
-// Scans `across` on each step of `down`. `ahead` is stepped as often: longer bursts of prefetches are slower.
 template <Labels Mode, class T, class S, class D, class I, class Group>
-INLINE void reduce_window(const Walk down, const Walk across, const S* from, const T* from_labels, D* to,
-                          I* to_labels, Group group, Lookaheads* ahead = nullptr) {
+INLINE void reduce_window(const Walk walk, const S* from, const T* from_labels, D* to, I* to_labels,
+                          Group group) {
   Values<Group> best, winner;
   const auto label_at = [&](int64_t at, int64_t number, int u) INLINE_LAMBDA {
     if constexpr (Mode != Labels::finish) return Vec<T>(label<T>(number));
     return std::bit_cast<Vec<T>>(native_labels(group.get(from_labels + at, u)) + Label<T>(number));
   };
-  const bool any = down.count > 0 && across.count > 0;
+  const bool any = walk.count > 0;
   each(group, [&](auto u) INLINE_LAMBDA {
-    best[u] = any ? group.get(from + down.at + across.at, u) : Vec<T>(-std::numeric_limits<T>::infinity());
-    if constexpr (Mode != Labels::none) {
-      winner[u] = any ? label_at(across.at, down.number + across.number, u)
-                      : Vec<T>(label<T>(Mode == Labels::whole ? -1 : kNoTap));
-    }
+    best[u] = any ? group.get(from + walk.at, u) : Vec<T>(-std::numeric_limits<T>::infinity());
+    if constexpr (Mode != Labels::none)
+      winner[u] = any ? label_at(walk.at, walk.number, u) : Vec<T>(label<T>(kNoTap));
   });
-  for (int64_t i = 0, skipped = 1; i < down.count; ++i, skipped = 0) {
-    if (ahead != nullptr) ahead->input.step();
-    int64_t at = down.at + i * down.step + across.at + skipped * across.step;
-    int64_t number = down.number + i * down.number_step + across.number + skipped * across.number_step;
-    for (int64_t left = across.count - skipped; left > 0;
-         --left, at += across.step, number += across.number_step) {
-      each(group, [&](auto u) INLINE_LAMBDA {
-        const Vec<T> value = group.get(from + at, u);
-        if constexpr (Mode == Labels::none) {
-          best[u] = larger(value, best[u]);
-        } else {
-          offer(value, label_at(at, number, u), best[u], winner[u]);
-        }
-      });
-    }
+  int64_t at = walk.at, number = walk.number;
+  for (int64_t left = walk.count - 1; left > 0; --left) {
+    at += walk.step, number += walk.number_step;
+    each(group, [&](auto u) INLINE_LAMBDA {
+      const Vec<T> value = group.get(from + at, u);
+      if constexpr (Mode == Labels::none) {
+        best[u] = larger(value, best[u]);
+      } else {
+        offer(value, label_at(at, number, u), best[u], winner[u]);
+      }
+    });
   }
   each(group, [&](auto u) INLINE_LAMBDA {
     group.put(to, u, best[u]);
@@ -67,66 +59,6 @@ INLINE void reduce_window(const Walk down, const Walk across, const S* from, con
       winner[u] = choose(native_labels(winner[u]) < 0, Vec<T>(label<T>(-1)), winner[u]);
     if constexpr (Mode != Labels::none) group.put(to_labels, u, winner[u]);
   });
-}
-
-// Asks for the pixels that are new to the windows after `columns` of row `oy`, to come during those columns.
-void expect_after(const Pass& down, const Pass& across, int64_t oy, Range columns, int64_t depth, Matrix from,
-                  int64_t steps_each) {
-  const int64_t count = columns.size();
-  const int64_t steps = (lesser(columns.end, across.axis.outputs) - columns.begin) * steps_each;
-  if (columns.end >= across.axis.outputs) ++oy, columns.end = 0;
-  const auto fresh = [](const PoolAxis& axis, Range windows) {
-    const Range all = axis.reach(windows);
-    return Range{windows.begin > 0 ? greater(all.begin, axis.reach({0, windows.begin}).end) : all.begin,
-                 all.end};
-  };
-  const Range rows = fresh(down.axis, {oy, oy + 1}),
-              pixels = fresh(across.axis, {columns.end, columns.end + count});
-  Lookahead& ahead = down.ahead->input;
-  ahead.clear();  // What is left would come too late, and so would everything behind it.
-  ahead.set_pace(ahead.push({from.row(rows.begin) + pixels.begin * depth, from.pitch}, rows.size(),
-                            pixels.size() * depth),
-                 steps);
-}
-
-// For windows that skip pixels, where whole rows would be too much.
-template <class S>
-INLINE void expect_window(const S* from, const Walk& down, const Walk& across, int64_t depth) {
-  for (int64_t i = 0; i < down.count; ++i) {
-    for (int64_t j = 0; j < across.count; ++j) {
-      const S* pixel = from + down.at + i * down.step + across.at + j * across.step;
-      for (int64_t c = 0; c < depth; c += 64 / sizeof(S)) __builtin_prefetch(pixel + c, 0, 2);
-    }
-  }
-}
-
-template <Labels Mode, class T, class S, class I>
-void reduce_whole(const Pass down, const Pass across, int64_t depth, const Matrix from, const Candidates to) {
-  constexpr int64_t kRunBytes = 256 << 10;  // Of the source, fetched together.
-  const int64_t row_bytes = across.axis.inputs * depth * int64_t{sizeof(S)};
-  const int64_t run = ceil_div(across.axis.outputs, ceil_div(down.axis.kernel * row_bytes, kRunBytes));
-  const int64_t steps_each = down.axis.kernel * ceil_div(depth, kVectors * kLanes<T>);
-  const bool sparse =
-      down.ahead != nullptr && (across.axis.stride > across.axis.kernel || down.axis.dilation > 1);
-  Lookaheads* const ahead = sparse ? nullptr : down.ahead;
-  for (int64_t oy = down.outputs.begin; oy < down.outputs.end; ++oy) {
-    const Walk rows(down, oy, from.pitch);
-    const int64_t row = (oy - down.outputs.begin) * to.values.pitch;
-    for (int64_t ox = 0, expected = 0; ox < across.axis.outputs; ++ox) {
-      if (ahead != nullptr && ox == expected)
-        expect_after(down, across, oy, {ox, expected += run}, depth, from, steps_each);
-      const Walk columns(across, ox, depth);
-      if (sparse && ox + 2 < across.axis.outputs)
-        expect_window(from.as<const S>(), rows, Walk(across, ox + 2, depth), depth);
-      cover<T, kVectors>(depth, [&](auto group) INLINE_LAMBDA {
-        if constexpr (std::is_same_v<decltype(group), Whole<T, decltype(group)::kCount>>) {
-          reduce_window<Mode, T>(
-              rows, columns, from.as<const S>(), nullptr, to.values.as<S>() + row + ox * depth,
-              Mode == Labels::none ? nullptr : to.labels.as<I>() + row + ox * depth, group, ahead);
-        }
-      });
-    }
-  }
 }
 
 template <Labels Mode, class T, class S, class D, class I = T>
@@ -144,8 +76,7 @@ void reduce_across(const Pass pass, int64_t length, const Candidates from, const
     I* labels =
         Mode == Labels::none ? nullptr : to.labels.as<I>() + (o - pass.outputs.begin) * to.labels.pitch;
     cover<T, kVectors>(count * length, [&](auto group) INLINE_LAMBDA {
-      reduce_window<Mode>(Walk{}, walk, from.values.as<const S>(), from.labels.as<const T>(), values, labels,
-                          group);
+      reduce_window<Mode>(walk, from.values.as<const S>(), from.labels.as<const T>(), values, labels, group);
     });
   }
 }
@@ -229,16 +160,6 @@ void MaxPasses<T>::across_rows(const Pass& pass, int64_t length, const Candidate
   dispatch_storage<T>(to.values.dtype, [&]<class D> {
     dispatch_integer(to.labels.dtype,
                      [&]<class I> { reduce_across<Labels::finish, T, T, D, I>(pass, length, from, to); });
-  });
-}
-
-template <class T>
-void MaxPasses<T>::whole_windows(const Pass& down, const Pass& across, int64_t depth, Matrix from,
-                                 const Candidates& to) {
-  dispatch_storage<T>(from.dtype, [&]<class S> {
-    if (!to.labels.present()) return reduce_whole<Labels::none, T, S, T>(down, across, depth, from, to);
-    if (down.number_taps) return reduce_whole<Labels::whole, T, S, uint8_t>(down, across, depth, from, to);
-    reduce_whole<Labels::whole, T, S, int64_t>(down, across, depth, from, to);
   });
 }
 

@@ -15,22 +15,23 @@ constexpr int64_t kFewestWindows = 10;
 constexpr int64_t kInputLead = 4096;  // In numbers. Without fetching ahead, a large call takes twice as long.
 
 // The rows under one row of windows. For one that is padding, a real neighbour stands in.
-template <int Kernel, class S>
+template <int Height, class S>
 struct Rows {
-  std::array<const S*, Kernel> pixels;
-  std::array<int, Kernel> first_taps;
+  std::array<const S*, Height> pixels;
+  std::array<int, Height> first_taps;
 };
 
-template <int Kernel, int Stride, bool Labelled, class S, class T = Acc<S>>
-INLINE void pool_row(const Rows<Kernel, S>& rows, const PoolAxis& x, S* values, uint8_t* taps) {
+template <int Height, int Kernel, int Stride, bool Labelled, class S, class T = Acc<S>>
+INLINE void pool_row(const Rows<Height, S>& rows, const PoolAxis& x, S* values, uint8_t* taps) {
   // Without labels the order is free, so the rows merge before they are split.
-  constexpr int kSplitRows = Labelled ? Kernel : 1;
+  constexpr int kSplitRows = Labelled ? Height : 1;
+  constexpr int kNewEach = lesser(Height, Stride) * Stride;  // Pixels for each window.
   const Vec<T> lowest(-std::numeric_limits<T>::infinity());
   const int64_t skipped = Kernel - Stride - x.padding;
   const auto for_row = [&](auto i, auto&& read) INLINE_LAMBDA {
     Vec<T> merged = read(rows.pixels[i]);
     if constexpr (!Labelled)
-      unrolled<Kernel - 1>([&](auto n) INLINE_LAMBDA { merged = larger(read(rows.pixels[n + 1]), merged); });
+      unrolled<Height - 1>([&](auto n) INLINE_LAMBDA { merged = larger(read(rows.pixels[n + 1]), merged); });
     return merged;
   };
   std::array<Vec<T>, kSplitRows> earlier;
@@ -41,8 +42,8 @@ INLINE void pool_row(const Rows<Kernel, S>& rows, const PoolAxis& x, S* values, 
   auto first_real = lane_numbers<T>() == 0 ? native_labels(Vec<T>(label<T>(x.padding))) : 0;
 
   for (int64_t q = 0; q < x.outputs; q += kLanes<T>, first_real = decltype(first_real){}) {
-    for (int64_t i = 0; i < Stride * Stride * kLanes<T>; i += 64 / sizeof(S))
-      fetch_ahead<kInputLead>(rows.pixels.back(), x.inputs + Stride * Stride * q + i);
+    for (int64_t i = 0; i < kNewEach * kLanes<T>; i += 64 / sizeof(S))
+      fetch_ahead<kInputLead>(rows.pixels.back(), (Height > 1 ? x.inputs : 0) + kNewEach * q + i);
     const int64_t first = skipped + Stride * q;
     const bool overhangs = first < 0 || first + Stride * kLanes<T> > x.inputs;
     Vec<T> best, winner;
@@ -80,33 +81,32 @@ INLINE void pool_row(const Rows<Kernel, S>& rows, const PoolAxis& x, S* values, 
 }
 
 // `outputs` are rows, numbered through the planes.
-template <int Kernel, int Stride, bool Labelled, class S>
+template <int Height, int Kernel, int Stride, bool Labelled, class S>
 void pool_rows(const MaxPooling job, const PaddedRuns<S>& input, Range outputs) {
   int64_t plane = outputs.begin / job.y.outputs, oy = outputs.begin % job.y.outputs;
   for (int64_t row = outputs.begin; row < outputs.end; ++row) {
-    Rows<Kernel, S> rows;
-    const int64_t top = Stride * oy - job.y.padding;
-    unrolled<Kernel>([&](auto i) INLINE_LAMBDA {
+    Rows<Height, S> rows;
+    const int64_t top = job.y.position(oy, 0);
+    unrolled<Height>([&](auto i) INLINE_LAMBDA {
       const int64_t y = clamped<int64_t>(top + i, 0, job.y.inputs - 1);
       rows.pixels[i] = input.at((plane * job.y.inputs + y) * job.x.inputs);
       rows.first_taps[i] = int(y - top) * Kernel;
     });
-    pool_row<Kernel, Stride, Labelled>(rows, job.x, job.pooled.as<S>() + row * job.x.outputs,
-                                       Labelled ? job.indices.as<uint8_t>() + row * job.x.outputs : nullptr);
+    pool_row<Height, Kernel, Stride, Labelled>(
+        rows, job.x, job.pooled.as<S>() + row * job.x.outputs,
+        Labelled ? job.indices.as<uint8_t>() + row * job.x.outputs : nullptr);
     if (++oy == job.y.outputs) oy = 0, ++plane;
   }
 }
 
-template <int Kernel, int Stride>
+template <int Height, int Kernel, int Stride>
 bool pool(const MaxPooling& job) {
-  const auto fits = [](const PoolAxis& axis) {
-    return axis.kernel == Kernel && axis.stride == Stride && axis.dilation == 1;
-  };
-  if (!fits(job.y) || !fits(job.x)) return false;
+  if (job.y.kernel != Height || job.x.kernel != Kernel || job.x.stride != Stride) return false;
+  if (job.y.stride != lesser(Height, Stride) || job.y.dilation > 1 || job.x.dilation > 1) return false;
   dispatch_floating(job.input.dtype, [&]<class S> {
     const PaddedRuns<S> input(job.input, job.x.inputs, Stride * kLanes<Acc<S>> + 1);
-    const auto run =
-        job.indices.present() ? pool_rows<Kernel, Stride, true, S> : pool_rows<Kernel, Stride, false, S>;
+    const auto run = job.indices.present() ? pool_rows<Height, Kernel, Stride, true, S>
+                                           : pool_rows<Height, Kernel, Stride, false, S>;
     parallel_blocks(job.pooled.planes() * job.y.outputs, job.input.numel() + job.pooled.numel(),
                     [&](Range rows) { run(job, input, rows); });
   });
@@ -119,7 +119,11 @@ bool pool_by_striding(const MaxPooling& job) {
   if (job.input.depth() > 1 || job.x.inputs < kFewestWindows * job.x.stride || job.x.inputs > kLongestPadded)
     return false;
   if (job.indices.present() && job.indices.dtype != DType::uint8) return false;
-  return pool<2, 2>(job) || pool<3, 2>(job) || pool<3, 3>(job) || pool<4, 4>(job);
+  const auto of_width = [&]<int Kernel, int Stride> {
+    return pool<Kernel, Kernel, Stride>(job) || pool<1, Kernel, Stride>(job);
+  };
+  return of_width.operator()<2, 2>() || of_width.operator()<3, 2>() || of_width.operator()<3, 3>() ||
+         of_width.operator()<4, 4>();
 }
 
 }  // namespace regionops::inline CPU_CAPABILITY
