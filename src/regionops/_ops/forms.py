@@ -35,7 +35,7 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Form":
-        return cls(tensor.shape, is_channels_last(tensor))
+        return cls(tuple(tensor.shape), is_channels_last(tensor))  # The dispatcher is slower to read a torch.Size.
 
 
 def memory_format(shape: Sequence[int], channels_last: bool) -> torch.memory_format:

@@ -182,7 +182,12 @@ def max_pool(
     peers = [stock("ATen", aten), compiled(aten)]
     if x.is_cpu and not setting.channels_last:
         peers.append(Peer("oneDNN", lambda: aten, prepare=Tensor.to_mkldnn))
-    window = {"kernel_shape": _pair(kernel), "strides": _pair(stride), "pads": _pair(padding) * 2, "dilations": _pair(dilation)}
+    window = {
+        "kernel_shape": _pair(kernel),
+        "strides": _pair(stride),
+        "pads": _pair(padding) * 2,
+        "dilations": _pair(dilation),
+    }
     peers += onnx_peers("MaxPool", x, [], **window)
     return Workload(
         [x],
