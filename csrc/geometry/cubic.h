@@ -30,6 +30,10 @@ class CubicAxis {
   HOST_DEVICE int64_t inputs() const { return inputs_; }
   HOST_DEVICE int64_t outputs() const { return outputs_; }
 
+  bool changes_nothing() const {
+    return inputs_ == outputs_ && (ratio_ == 1 || (align_corners_ && inputs_ == 1));
+  }
+
   // The windows of later outputs are empty, which only a scale that does not fit the sizes brings about.
   HOST_DEVICE int64_t live_outputs() const {
     if (!antialias_ || ratio_ < 1) return outputs_;
