@@ -72,7 +72,7 @@ class Ring {
   }
 
   void clear(int64_t y) {
-    if (task_.in_place) return flush_zeros({y, y + 1});
+    if (task_.in_place) return fill_patch(*task_.map, whole_rows({y, y + 1}), 0);
     for (int64_t part = 0; part < parts_ && !used(y).empty(); ++part) {
       std::memset(at(part, y), 0, used(y).size() * task_.depth * sizeof(T));
     }
@@ -104,14 +104,9 @@ class Ring {
   // Writes rows that no footprint touches.
   void flush_zeros(Range rows) {
     if (task_.zeroed) return;
-    if (task_.channels.size() == part_channels_) {
-      const int64_t width = task_.map->width;
-      return fill_patch(*task_.map,
-                        {task_.image, {0, task_.map->channels}, {rows.begin * width, rows.end * width}}, 0);
-    }
-    for (int64_t part = 0; part < parts_; ++part) {
-      fill_patch(*task_.map, patch(part, rows.begin, {0, rows.size() * task_.map->width}), 0);
-    }
+    if (task_.channels.size() == part_channels_) return zero_for_good(*task_.map, whole_rows(rows));
+    for (int64_t part = 0; part < parts_; ++part)
+      zero_for_good(*task_.map, patch(part, rows.begin, {0, rows.size() * task_.map->width}));
   }
 
  private:
@@ -159,6 +154,11 @@ class Ring {
 
   T* at(int64_t part, int64_t y) const {
     return static_cast<T*>(table_[y]) + part * part_size_ + used(y).begin * task_.depth;
+  }
+
+  Patch whole_rows(Range rows) const {
+    return {
+        task_.image, {0, task_.map->channels}, {rows.begin * task_.map->width, rows.end * task_.map->width}};
   }
 
   Patch patch(int64_t part, int64_t y, Range columns) const {

@@ -16,6 +16,11 @@ INLINE Range whole_lines(const D* first, int64_t length) {
   return {head, length - int64_t((length - head) % kLine)};
 }
 
+void stream_bytes(void* to, const void* from, int64_t bytes);
+
+// For a part of a result that is done, or that little will be added to. Streams if the result is large.
+void zero_for_good(const Image& result, const Patch& patch);
+
 class Streamer {
  public:
   static bool pays_for(int64_t result_bytes) { return kCanStream && result_bytes >= (32 << 20); }
@@ -25,11 +30,14 @@ class Streamer {
   // Whether it does for patches like this one.
   static bool pays_for(const Image& result, int64_t channels, int64_t pixels);
 
-  // Returns a dense matrix that stands for `target` until `send`.
-  Matrix open(Matrix target, int64_t rows, int64_t columns);
-  void send() const;
+  // Calls `write(Matrix)`, which must overwrite these rows of `target`, on a matrix that stands for it.
+  template <class Write>
+  INLINE void write(bool streams, Matrix target, int64_t rows, int64_t columns, Write&& write) {
+    write(streams ? open(target, rows, columns) : target);
+    if (streams) send();
+  }
 
-  // Calls `write(Image, Patch)`, which must overwrite that patch, on one that stands for this.
+  // The same with `write(Image, Patch)`.
   template <class Write>
   void write(bool streams, const Image& result, const Patch& patch, Write&& write) {
     const int64_t channels = patch.channels.size(), pixels = patch.pixels.size();
@@ -47,6 +55,10 @@ class Streamer {
   }
 
  private:
+  // Returns a dense matrix that stands for `target` until `send`.
+  Matrix open(Matrix target, int64_t rows, int64_t columns);
+  void send() const;
+
   Scratch<char> memory_;
   const char* staged_ = nullptr;
   char* target_ = nullptr;

@@ -9,6 +9,28 @@ int64_t skew_of(const void* address) { return reinterpret_cast<intptr_t>(address
 
 }  // namespace
 
+void stream_bytes(void* to, const void* from, int64_t bytes) {
+  char* const target = static_cast<char*>(to);
+  const char* const source = static_cast<const char*>(from);
+  const auto [head, tail] = whole_lines(target, bytes);
+  if (head > 0) std::memcpy(target, source, head);
+  for (int64_t at = head; at < tail; at += sizeof(Vec<float>))
+    stream(reinterpret_cast<float*>(target + at), Vec<float>::loadu(source + at));
+  if (tail < bytes) std::memcpy(target + tail, source + tail, bytes - tail);
+}
+
+void zero_for_good(const Image& result, const Patch& patch) {
+  static constexpr std::array<char, 4096> kZeros{};
+  if (!Streamer::pays_for(result, patch.channels.size(), patch.pixels.size()))
+    return fill_patch(result, patch, 0);
+  for_each_piece(result, patch, [](char* start, int64_t bytes) {
+    for (int64_t at = 0, count = 0; at < bytes; at += count) {
+      count = lesser(bytes - at, std::ssize(kZeros) - skew_of(start + at));
+      stream_bytes(start + at, kZeros.data(), count);
+    }
+  });
+}
+
 bool Streamer::pays_for(const Image& result, int64_t channels, int64_t pixels) {
   const int64_t size = size_of(result.dtype),
                 pitch = result.channels_last ? result.channels : result.pixels();
@@ -35,15 +57,8 @@ Matrix Streamer::open(Matrix target, int64_t rows, int64_t columns) {
 }
 
 void Streamer::send() const {
-  for (int64_t row = 0; row < rows_; ++row) {
-    char* to = target_ + row * pitch_;
-    const char* from = staged_ + row * bytes_;
-    const auto [head, tail] = whole_lines(to, bytes_);
-    if (head > 0) std::memcpy(to, from, head);
-    for (int64_t at = head; at < tail; at += sizeof(Vec<float>))
-      stream(reinterpret_cast<float*>(to + at), Vec<float>::loadu(from + at));
-    if (tail < bytes_) std::memcpy(to + tail, from + tail, bytes_ - tail);
-  }
+  for (int64_t row = 0; row < rows_; ++row)
+    stream_bytes(target_ + row * pitch_, staged_ + row * bytes_, bytes_);
 }
 
 }  // namespace regionops::inline CPU_CAPABILITY

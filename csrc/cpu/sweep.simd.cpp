@@ -200,7 +200,7 @@ Cut cut_for_sums(const Sweep& sweep, const Image& map, const MapLoad& load, int6
 
 void zero_image(const Image& map, int64_t image) {
   parallel_blocks(map.pixels(), map.pixels() * map.channels / 4,
-                  [&](Range pixels) { fill_patch(map, {image, {0, map.channels}, pixels}, 0); });
+                  [&](Range pixels) { zero_for_good(map, {image, {0, map.channels}, pixels}); });
 }
 
 }  // namespace

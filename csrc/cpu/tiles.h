@@ -60,6 +60,17 @@ void write_patch(const Image& image, const Patch& patch, const T* tile, int64_t 
   move(tile_of(tile, pitch), matrix_of(image, patch), patch.pixels.size(), patch.channels.size());
 }
 
+// Calls `visit(start, bytes)` on each contiguous piece.
+template <class Visit>
+void for_each_piece(const Image& image, const Patch& patch, Visit&& visit) {
+  if (patch.pixels.empty() || patch.channels.empty()) return;
+  const Matrix matrix = matrix_of(image, patch);
+  const int64_t rows = (image.channels_last ? patch.pixels : patch.channels).size();
+  const int64_t columns = (image.channels_last ? patch.channels : patch.pixels).size();
+  if (columns == matrix.pitch) return visit(matrix.as<char>(), rows * columns * size_of(image.dtype));
+  for (int64_t row = 0; row < rows; ++row) visit(matrix.row(row).as<char>(), columns * size_of(image.dtype));
+}
+
 // Sets every byte, which gives zero for 0, and NaN or the label "none" for kAllBits.
 inline constexpr int kAllBits = 0xFF;
 void fill_patch(const Image& image, const Patch& patch, int byte);

@@ -92,17 +92,6 @@ void transpose_rows(const S* from, int64_t from_pitch, D* to, int64_t to_pitch, 
   }
 }
 
-// Calls `visit(start, bytes)` on each contiguous piece.
-template <class Visit>
-void for_each_piece(const Image& image, const Patch& patch, Visit&& visit) {
-  if (patch.pixels.empty() || patch.channels.empty()) return;
-  const Matrix matrix = matrix_of(image, patch);
-  const int64_t rows = (image.channels_last ? patch.pixels : patch.channels).size();
-  const int64_t columns = (image.channels_last ? patch.channels : patch.pixels).size();
-  if (columns == matrix.pitch) return visit(matrix.as<char>(), rows * columns * size_of(image.dtype));
-  for (int64_t row = 0; row < rows; ++row) visit(matrix.row(row).as<char>(), columns * size_of(image.dtype));
-}
-
 }  // namespace
 
 template <class T>

@@ -91,9 +91,7 @@ class Resizer {
     }
     const auto reach = [&](int64_t y) { return y_.reach({y, y + 1}); };
     tiles_.for_each_tile<Workspace>(reach, [&](Range rows, Range sources, Workspace& workspace) {
-      if (sparse_)
-        std::memset(RowTiles::at(tiles_.to, rows.begin, 0).data, 0,
-                    rows.size() * tiles_.to.width * depth_ * size_of(tiles_.to.dtype));
+      if (sparse_) zero_rows(rows);
       for (const ColumnBlock<T>& block : blocks_) grow(rows, sources, block, workspace);
     });
   }
@@ -144,6 +142,12 @@ class Resizer {
     block.apply(tile, rows.size(), depth_, RowTiles::at(to, rows.begin, block.outputs.begin), workspace);
   }
 
+  void zero_rows(Range rows) const {
+    const Image& to = tiles_.to;
+    const Image all_rows{to, 1, depth_, to.planes() * to.height, to.width, to.channels_last};
+    zero_for_good(all_rows, {0, {0, depth_}, {rows.begin * to.width, rows.end * to.width}});
+  }
+
   // Calls `body(Range)` on these rows, except those that were zeroed for good.
   template <class Body>
   void for_each_stretch(Range rows, Body&& body) const {
@@ -176,59 +180,67 @@ class Resizer {
   int64_t depth_, lead_ = 0;
   bool vertical_first_;
   Band<T> y_;
-  // Most rows are zero, and memset is the fastest way to that.
+  // Most rows are zero, which is fastest to write in long runs.
   bool sparse_ = 2 * y_.tap_count() <= y_.outputs();
   std::vector<ColumnBlock<T>> blocks_;
 };
 
-// Of a plane, at any stage.
-int64_t most_pixels(const BicubicResize& job) {
-  return greater(job.from.height, job.to.height) * greater(job.from.width, job.to.width);
+// Small or narrow planes go into the lanes. Returns how many rows of the result at a time, or 0 for others.
+template <class T>
+int64_t strip_in_lanes(const BicubicResize& job) {
+  const Image &from = job.from, &to = job.to;
+  if (from.depth() > 1 || from.planes() < kLanes<T>) return 0;
+  // Turning both sides pays unless one is far the larger. AVX-512 permutes well, and keeps it for short rows.
+  constexpr int64_t kMostPixels = kBackend == Backend::avx512 ? 400 : 6400, kNarrow = 12, kStripPixels = 400;
+  const int64_t height = greater(from.height, to.height), width = greater(from.width, to.width);
+  if (height * width <= lesser(kMostPixels, 256 + 12 * lesser(from.pixels(), to.pixels()))) return to.height;
+  // Neighbouring strips share up to four rows of the shorter side.
+  const int64_t zoom = ceil_div(height, lesser(from.height, to.height));
+  if (width > kNarrow || zoom > kNarrow) return 0;
+  return lesser(to.height, greater(kStripPixels / width, 16 * zoom) * to.height / height);
 }
 
-// Turning both sides pays unless one is far the larger. AVX-512 permutes well, and keeps it for short rows.
+// The passes come in Resizer's order, so the bits are the same.
 template <class T>
-bool has_small_planes(const BicubicResize& job) {
-  constexpr int64_t kMostPixels = kBackend == Backend::avx512 ? 400 : 6400;
-  return job.from.depth() == 1 && job.from.planes() >= kLanes<T> &&
-         most_pixels(job) <= lesser(kMostPixels, 256 + 12 * lesser(job.from.pixels(), job.to.pixels()));
-}
-
-// Whole planes go into the lanes. The passes come in Resizer's order, so the bits are the same.
-template <class T>
-void resize_small_planes(const BicubicResize& job) {
+void resize_planes_in_lanes(const BicubicResize& job, int64_t strip) {
   const Image &from = job.from, &to = job.to;
   std::pmr::monotonic_buffer_resource memory;
   const Band<T> y = band_of<T>(job.y, job.transposed, &memory), x = row_band(job, y, &memory);
-  const int64_t room = most_pixels(job);
-  const int64_t lanes = kLanes<T> * clamped<int64_t>(400 / room, 1, 4);
-  parallel_blocks(ceil_div(from.planes(), lanes), 2 * (from.numel() + to.numel()), [&](Range blocks) {
-    TileWorkspace<T> workspace;
-    T *values = workspace.tile.get(2 * room * lanes), *spare = values + room * lanes;
-    const auto down = [&](Range columns) {
-      const int64_t pitch = columns.size() * lanes;
-      BandPasses<T>::vertical(y, {0, to.height}, {tile_of(values, pitch)}, {&columns, 1}, lanes,
-                              tile_of(spare, pitch), workspace.ahead);
-      std::swap(values, spare);
-    };
-    const auto along = [&](int64_t rows) {
-      BandPasses<T>::horizontal(x, tile_of(values, from.width * lanes), rows, from.width, lanes,
-                                tile_of(spare, to.width * lanes), workspace.turned);
-      std::swap(values, spare);
-    };
-    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-      const Range planes = block_of(from.planes(), lanes, block);
-      if (planes.size() < lanes) std::fill_n(values, from.pixels() * lanes, T(0));
-      read_patch(from.unbatched(), {0, planes, {0, from.pixels()}}, values, lanes);
-      expect_planes(workspace.ahead, from, to, planes, to.height);
-      if (is_vertical_first(job)) {
-        down({0, from.width}), along(to.height);
-      } else {
-        along(from.height), down({0, to.width});
-      }
-      write_patch(to.unbatched(), {0, planes, {0, to.pixels()}}, values, lanes);
-    }
-  });
+  const int64_t strips = ceil_div(to.height, strip), width = greater(from.width, to.width);
+  const int64_t lanes = kLanes<T> * clamped<int64_t>(400 / (greater(from.height, to.height) * width), 1, 4);
+  parallel_blocks(
+      ceil_div(from.planes(), lanes) * strips, 2 * (from.numel() + to.numel()), [&](Range blocks) {
+        TileWorkspace<T> workspace;
+        for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+          const Range planes = block_of(from.planes(), lanes, block / strips),
+                      rows = block_of(to.height, strip, block % strips);
+          const Range sources = strips == 1 ? Range{0, from.height} : y.reach(rows);
+          const int64_t room = greater(sources.size(), rows.size()) * width * lanes;
+          T *values = workspace.tile.get(2 * room), *spare = values + room;
+          const auto down = [&](Range columns) {
+            const int64_t pitch = columns.size() * lanes;
+            BandPasses<T>::vertical(y, rows, {tile_of(values, pitch), nullptr, sources.begin}, {&columns, 1},
+                                    lanes, tile_of(spare, pitch), workspace.ahead);
+            std::swap(values, spare);
+          };
+          const auto along = [&](int64_t count) {
+            BandPasses<T>::horizontal(x, tile_of(values, from.width * lanes), count, from.width, lanes,
+                                      tile_of(spare, to.width * lanes), workspace.turned);
+            std::swap(values, spare);
+          };
+          if (planes.size() < lanes) std::fill_n(values, sources.size() * from.width * lanes, T(0));
+          read_patch(from.unbatched(), {0, planes, {sources.begin * from.width, sources.end * from.width}},
+                     values, lanes);
+          expect_planes(workspace.ahead, from, to, planes, to.height);
+          if (is_vertical_first(job)) {
+            down({0, from.width}), along(rows.size());
+          } else {
+            along(sources.size()), down({0, to.width});
+          }
+          write_patch(to.unbatched(), {0, planes, {rows.begin * to.width, rows.end * to.width}}, values,
+                      lanes);
+        }
+      });
 }
 
 }  // namespace
@@ -236,7 +248,8 @@ void resize_small_planes(const BicubicResize& job) {
 template <>
 void BicubicResize::run<kBackend>() const {
   dispatch_real(from.dtype, [&]<class T> {
-    has_small_planes<T>(*this) ? resize_small_planes<T>(*this) : Resizer<T>(*this).run();
+    const int64_t strip = strip_in_lanes<T>(*this);
+    strip > 0 ? resize_planes_in_lanes<T>(*this, strip) : Resizer<T>(*this).run();
   });
 }
 

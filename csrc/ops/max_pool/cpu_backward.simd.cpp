@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "cpu/scratch.h"
+#include "cpu/streaming.h"
 #include "ops/max_pool/cpu_folding.h"
 #include "ops/max_pool/cpu_gather.h"
 #include "ops/max_pool/cpu_indices.h"
@@ -18,9 +19,24 @@ namespace {
 // Most of a sparse result is only zeroed, which is fastest in long runs that were not prefetched.
 bool is_sparse(const MaxPooling& job) { return job.input.pixels() >= 8 * job.pooled.pixels(); }
 
+template <class T>
+bool holds_sums(Buffer result) {
+  return size_of(result.dtype) == sizeof(T);
+}
+
+// Whether the sums are made in scratch memory, and then sent around the caches.
+template <class T>
+bool sends_sums(const MaxPooling& job) {
+  constexpr int64_t kSize = sizeof(T);
+  const int64_t open_rows = lesser(job.y.inputs, job.y.span() + job.y.stride);
+  return holds_sums<T>(job.input) && Streamer::pays_for(job.input.numel() * kSize) &&
+         Streamer::fits(open_rows * job.x.inputs * job.input.depth() * kSize);
+}
+
 // How much of the result is zeroed at a time.
+template <class T>
 int64_t piece_numbers(const MaxPooling& job) {
-  return is_sparse(job) ? (256 << 10) / size_of(job.input.dtype) : 8 << 10;
+  return is_sparse(job) && !sends_sums<T>(job) ? (256 << 10) / size_of(job.input.dtype) : 8 << 10;
 }
 
 // Unlike taps, pixel numbers can leave their windows.
@@ -29,14 +45,20 @@ bool cannot_clash(const MaxPooling& job) {
   return std::is_floating_point_v<T> || job.compact();
 }
 
-// The rows of a few planes that are being added to. They are in the result itself if that holds T.
+// From scratch memory to the result.
+template <class T>
+void finish_sums(const T* sums, Buffer target, int64_t count) {
+  if (holds_sums<T>(target)) return stream_bytes(target.data, sums, count * sizeof(T));
+  if constexpr (std::is_floating_point_v<T>) copy_matrix<T>(tile_of(sums, 0), {target}, 1, count);
+}
+
+// The rows of a few planes that are being added to, either in the result itself or in scratch memory.
 template <class T>
 class OpenRows {
  public:
-  explicit OpenRows(const Image& image)
-      : image_(image), row_size_(image.width * image.depth()), in_place_(size_of(image.dtype) == sizeof(T)) {}
+  OpenRows(const Image& image, bool in_place)
+      : image_(image), row_size_(image.width * image.depth()), in_place_(in_place) {}
 
-  bool in_place() const { return in_place_; }
   Range rows() const { return open_; }
 
   // At most `most` of `rows` will be open at a time.
@@ -58,10 +80,8 @@ class OpenRows {
         kept{next.begin, greater(next.begin, open_.end)};
     const bool slides = !in_place_ && next.end > held_.end;
     for (int64_t p = 0; p < planes_.size(); ++p) {
-      if constexpr (std::is_floating_point_v<T>) {
-        if (!in_place_ && !done.empty())
-          copy_matrix<T>(tile_of(at(p, done.begin), 0), {target(p, done.begin)}, 1, done.size() * row_size_);
-      }
+      if (!in_place_ && !done.empty())
+        finish_sums(at(p, done.begin), target(p, done.begin), done.size() * row_size_);
       if (next.begin > open_.end)
         std::memset(target(p, open_.end).data, 0,
                     (next.begin - open_.end) * row_size_ * size_of(image_.dtype));
@@ -92,7 +112,11 @@ class StripAdder {
  public:
   // A piece is `piece` rows of outputs, for which rows are opened together.
   StripAdder(const MaxPooling& job, const Decoder& decoder, int64_t piece)
-      : job_(job), decoder_(decoder), piece_(piece), open_(job.input) {}
+      : job_(job),
+        decoder_(decoder),
+        piece_(piece),
+        sends_(sends_sums<T>(job)),
+        open_(job.input, holds_sums<T>(job.input) && !sends_) {}
 
   // Returns whether the strip is complete, which it may not be if an index left its window.
   bool run(Range planes, Range rows) {
@@ -140,7 +164,7 @@ class StripAdder {
     ahead_.output.restart(steps);
     push(ahead_.input, job_.indices, next);
     push(ahead_.input, job_.pooled, next);
-    if (!is_sparse(job_)) push(ahead_.output, job_.input, rows);
+    if (!is_sparse(job_) && !sends_) push(ahead_.output, job_.input, rows);
   }
 
   bool add(Range planes, Range chunk) {
@@ -149,7 +173,7 @@ class StripAdder {
     int* pixels = pixels_.get(planes.size() * count);
     Matrix grads{job_.pooled + decoder_.start(planes.begin, chunk.begin), decoder_.start(1, 0)};
     if constexpr (std::is_floating_point_v<T>) {
-      if (!open_.in_place()) {
+      if (!holds_sums<T>(job_.input)) {
         const Matrix widened = tile_of(grads_.get(planes.size() * count), count);
         copy_matrix<T>(std::exchange(grads, widened), widened, planes.size(), count);
       }
@@ -174,6 +198,7 @@ class StripAdder {
   const MaxPooling& job_;
   const Decoder& decoder_;
   int64_t piece_;
+  bool sends_;
   OpenRows<T> open_;
   Scratch<T> grads_;
   Scratch<int> pixels_;
@@ -197,7 +222,7 @@ bool add_in_strips(const MaxPooling& job, bool whole_planes) {
     const int64_t most = greater(fitting(8), lesser(ceil_div(threads, groups), fitting(2)));
     strip = round_up(ceil_div(y.inputs, clamped<int64_t>(wanted, 1, greater<int64_t>(most, 1))), y.stride);
     const int64_t pieces = greater<int64_t>(
-        1, job.input.pixels() * job.input.depth() * (is_sparse(job) ? together : 1) / piece_numbers(job));
+        1, job.input.pixels() * job.input.depth() * (is_sparse(job) ? together : 1) / piece_numbers<T>(job));
     piece = round_up(ceil_div(y.outputs, pieces), decoder.rows_at_once());
   }
   const int64_t strips = ceil_div(y.inputs, strip);
@@ -213,9 +238,11 @@ bool add_in_strips(const MaxPooling& job, bool whole_planes) {
   return complete;
 }
 
+template <class T>
 bool has_small_planes(const MaxPooling& job) {
   return job.input.depth() == 1 && job.pooled.pixels() <= 4 * kChunkNumbers &&
-         job.input.pixels() * kPlanesAtOnce <= lesser(piece_numbers(job), job.input.numel() / 16 + (8 << 10));
+         job.input.pixels() * kPlanesAtOnce <=
+             lesser(piece_numbers<T>(job), job.input.numel() / 16 + (8 << 10));
 }
 
 // Many are decoded, zeroed and converted as one. Returns whether the result is complete.
@@ -223,10 +250,10 @@ template <class T>
 bool add_small_planes(const MaxPooling& job) {
   const int64_t inputs = job.input.pixels(), outputs = job.pooled.pixels();
   const int64_t most = clamped<int64_t>(
-      lesser(4 * kChunkNumbers / outputs, piece_numbers(job) / inputs) / kPlanesAtOnce, 1, 16);
+      lesser(4 * kChunkNumbers / outputs, piece_numbers<T>(job) / inputs) / kPlanesAtOnce, 1, 16);
   const int64_t group = lesser(most * kPlanesAtOnce, job.input.planes());
   const Decoder decoder(job, group);
-  const bool in_place = size_of(job.input.dtype) == sizeof(T);
+  const bool widens = !holds_sums<T>(job.input), in_place = !widens && !sends_sums<T>(job);
   std::atomic<bool> complete = true;
   parallel_blocks(
       ceil_div(job.input.planes(), group), job.input.numel() + 4 * job.pooled.numel(), [&](Range block) {
@@ -238,11 +265,11 @@ bool add_small_planes(const MaxPooling& job) {
           const Range planes = block_of(job.input.planes(), group, i);
           const Matrix source{job.pooled + planes.begin * outputs}, target{job.input + planes.begin * inputs};
           T *sums = in_place ? target.as<T>() : wide,
-            *grads = in_place ? source.as<T>() : wide + group * inputs;
+            *grads = widens ? wide + group * inputs : source.as<T>();
           std::memset(sums, 0, planes.size() * inputs * sizeof(T));
           const bool regular = decoder.decode(planes.begin, {0, planes.size() * job.y.outputs}, pixels);
           if constexpr (std::is_floating_point_v<T>) {
-            if (!in_place) copy_matrix<T>(source, tile_of(grads, 0), 1, planes.size() * outputs);
+            if (widens) copy_matrix<T>(source, tile_of(grads, 0), 1, planes.size() * outputs);
           }
           for_each_run<kPlanesAtOnce>(planes.size(), [&](int64_t first, auto count) INLINE_LAMBDA {
             std::array<Scatter<T>, decltype(count)::value> each_plane;
@@ -253,9 +280,7 @@ bool add_small_planes(const MaxPooling& job) {
                                                              : scatter_together<true, kCount, 1, T>;
             if (add(each_plane.data(), {0, outputs}, inputs) != 0) complete = false;
           });
-          if constexpr (std::is_floating_point_v<T>) {
-            if (!in_place) copy_matrix<T>(tile_of(sums, 0), target, 1, planes.size() * inputs);
-          }
+          if (!in_place) finish_sums(sums, target, planes.size() * inputs);
         }
       });
   return complete;
@@ -277,7 +302,7 @@ void MaxPoolBackward::run<kBackend>() const {
     return;
   }
   const auto add = [&]<class T>(bool whole_planes) {
-    return has_small_planes(*this) ? add_small_planes<T>(*this) : add_in_strips<T>(*this, whole_planes);
+    return has_small_planes<T>(*this) ? add_small_planes<T>(*this) : add_in_strips<T>(*this, whole_planes);
   };
   const bool only_moves = !windows_overlap(y) && !windows_overlap(x);
   dispatch_floating(input.dtype, [&]<class S> {

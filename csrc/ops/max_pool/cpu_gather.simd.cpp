@@ -10,6 +10,7 @@
 #include "cpu/lanes.h"
 #include "cpu/lookahead.h"
 #include "cpu/parallel.h"
+#include "cpu/streaming.h"
 #include "ops/max_pool/cpu_padded.h"
 
 namespace regionops::inline CPU_CAPABILITY {
@@ -157,17 +158,17 @@ INLINE void gather_planar(const Strip<W, S>& strip, int64_t first, int64_t lengt
   }
 }
 
-// `blocks` are rows of blocks, numbered through the planes.
+// `blocks` are rows of blocks, numbered through the planes. `result` stands for the first.
 template <class W, class S, bool Deep, class T = Acc<S>>
 int64_t gather_strips(const MaxPooling job, const PaddedRuns<S>& grads, const PaddedRuns<uint8_t>& taps,
-                      Range blocks) {
+                      Range blocks, S* result) {
   const int64_t depth = job.input.depth(), length = job.x.inputs * depth, row_size = job.x.outputs * depth;
   const int64_t per_plane = ceil_div(job.y.inputs, W::Y::kStride);
   int64_t plane = blocks.begin / per_plane, q = blocks.begin % per_plane;
   Numbers<T> taken{};
   for (int64_t left = blocks.size(); left > 0; --left) {
-    Strip<W, S> strip{job.input.as<S>() + (plane * job.y.inputs + q * W::Y::kStride) * length,
-                      job.y.inputs - q * W::Y::kStride};
+    Strip<W, S> strip{result, job.y.inputs - q * W::Y::kStride};
+    result += lesser<int64_t>(strip.rows, W::Y::kStride) * length;
     const int64_t top = W::Y::first(job.y) + q;
     unrolled<W::Y::kCount>([&](auto m) INLINE_LAMBDA {
       const bool exists = uint64_t(top + m) < uint64_t(job.y.outputs);
@@ -185,6 +186,26 @@ int64_t gather_strips(const MaxPooling job, const PaddedRuns<S>& grads, const Pa
   int64_t total = 0;
   for (int lane = 0; lane < kLanes<T>; ++lane) total += taken[lane];
   return total;
+}
+
+// Calls `write(some strips, where they go)` on runs that cover `strips`, each of which is `height` rows.
+template <class S, class Write>
+void write_strips(const Image& result, int64_t height, Range strips, Write&& write) {
+  constexpr int64_t kSentBytes = 4 << 10, kSize = sizeof(S);
+  const int64_t length = result.width * result.depth(), per_plane = ceil_div(result.height, height);
+  // The half types wait for their conversion rather than for memory.
+  const bool streams =
+      kSize > 2 && Streamer::pays_for(result.numel() * kSize) && Streamer::fits(height * length * kSize);
+  const int64_t together = streams ? ceil_div(kSentBytes, height * length * kSize) : strips.size();
+  const auto top = [&](int64_t strip) {
+    return strip / per_plane * result.height + strip % per_plane * height;
+  };
+  Streamer streamer;
+  for (int64_t first = strips.begin; first < strips.end; first += together) {
+    const Range some{first, lesser(first + together, strips.end)}, rows{top(some.begin), top(some.end)};
+    streamer.write(streams, {result + rows.begin * length, length}, rows.size(), length,
+                   [&](Matrix to) { write(some, to.as<S>()); });
+  }
 }
 
 template <class W>
@@ -210,8 +231,13 @@ std::optional<int64_t> gather(const MaxPooling& job) {
     const PaddedRuns<uint8_t> taps(job.indices, job.x.outputs, margin);
     std::atomic<int64_t> taken = 0;
     parallel_blocks(job.input.planes() * ceil_div(job.y.inputs, W::Y::kStride),
-                    job.input.numel() + 2 * job.pooled.numel(),
-                    [&](Range blocks) { taken += strips(job, grads, taps, blocks); });
+                    job.input.numel() + 2 * job.pooled.numel(), [&](Range blocks) {
+                      int64_t own = 0;
+                      write_strips<S>(job.input, W::Y::kStride, blocks, [&](Range some, S* result) {
+                        own += strips(job, grads, taps, some, result);
+                      });
+                      taken += own;
+                    });
     return taken;
   });
 }

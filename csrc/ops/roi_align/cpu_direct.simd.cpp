@@ -147,9 +147,12 @@ void backward_strip(const RoiPooling& job, const Image& map, int64_t image, Rang
   const int64_t planes = map.channels / map.depth(), length = patch.pixels.size() * map.depth();
   const Matrix target{matrix_of(map, patch), map.pixels()};
   const Matrix sums = std::is_same_v<S, T> ? target : tile_of(scratch.get(planes * length), length);
-  const int64_t together = sums.pitch == length ? planes : 1;
-  for (int64_t plane = 0; plane < planes; plane += together)
-    std::memset(sums.row(plane).data, 0, together * length * sizeof(T));
+  if constexpr (std::is_same_v<S, T>) {
+    // Few of the cache lines of a sparse gradient are added to.
+    4 * work_of(job) < map.numel() ? zero_for_good(map, patch) : fill_patch(map, patch, 0);
+  } else {
+    std::fill_n(sums.as<T>(), planes * length, T(0));
+  }
   BinTaps<T> y(job.sampling.bins_y), x(job.sampling.bins_x);
   for (const auto& [k, reach] : boxes) {
     if (!reach.meets(rows)) continue;

@@ -183,9 +183,8 @@ INLINE void write_chunks(const VoxelPooling& job, Range rows, int64_t chunk_byte
   Streamer streamer;
   for (int64_t first = rows.begin; first < rows.end; first += chunk) {
     const Range some{first, lesser(first + chunk, rows.end)};
-    const Matrix target{job.pooled + first * job.channels, job.channels};
-    write(some, (streams ? streamer.open(target, some.size(), job.channels) : target).template as<S>());
-    if (streams) streamer.send();
+    streamer.write(streams, {job.pooled + first * job.channels, job.channels}, some.size(), job.channels,
+                   [&](Matrix to) INLINE_LAMBDA { write(some, to.as<S>()); });
   }
 }
 
