@@ -16,6 +16,7 @@ struct Task {
   bool in_place;        // The ring holds nothing, and the map's own rows serve.
   bool fetches;         // Its rows are used densely enough to be fetched as they come up.
   bool zeroed = false;  // The map holds zeros already.
+  bool sparse = false;  // Much of the map stays zero.
 };
 
 inline Window window_in_place(const Task& task, int64_t parts, Lookaheads& ahead) {
@@ -72,6 +73,7 @@ class Ring {
   }
 
   void clear(int64_t y) {
+    if (task_.in_place && task_.sparse) return flush_zeros({y, y + 1});
     if (task_.in_place) return fill_patch(*task_.map, whole_rows({y, y + 1}), 0);
     for (int64_t part = 0; part < parts_ && !used(y).empty(); ++part) {
       std::memset(at(part, y), 0, used(y).size() * task_.depth * sizeof(T));
@@ -95,8 +97,8 @@ class Ring {
             if (!columns.empty())
               write_patch(map, of_row(columns.begin, columns.end), at(part, y), task_.depth);
             if (task_.zeroed) return;
-            fill_patch(map, of_row(0, columns.begin), 0);
-            fill_patch(map, of_row(columns.end, width), 0);
+            zero_for_good(map, of_row(0, columns.begin));
+            zero_for_good(map, of_row(columns.end, width));
           });
     }
   }

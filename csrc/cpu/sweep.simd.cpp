@@ -277,9 +277,10 @@ void Sweep::accumulate() {
     const auto [depth, strip, in_place] =
         cut_for_sums<T>(*this, map, load, pieces_for(threads, 1, work, all_work), strip_for);
     const int64_t blocks = ceil_div(channels, depth);
-    const bool fetches = Lookahead::pays_for(map) && !map.channels_last && load.area >= map.pixels();
+    const bool sparse = load.area < map.pixels();
+    const bool fetches = Lookahead::pays_for(map) && !map.channels_last && !sparse;
     // Zeroing a part of each pixel is slow.
-    const bool zeroed = map.channels_last && !in_place && blocks * parts > 1 && load.area < map.pixels();
+    const bool zeroed = map.channels_last && !in_place && blocks * parts > 1 && sparse;
     if (zeroed) zero_image(map, image);
     for (int64_t b = 0; b < blocks; ++b) {
       for (int64_t s = 0; s * strip < map.height; ++s) {
@@ -289,8 +290,8 @@ void Sweep::accumulate() {
               load.footprints, [&](const Footprint& footprint) { return footprint.rows.begin < y; });
         };
         const Footprints near{starts_at(rows.begin - load.tallest), starts_at(rows.end)};
-        tasks.push_back(
-            {&map, image, near, block_of(channels, depth, b), rows, depth, in_place, fetches, zeroed});
+        tasks.push_back({&map, image, near, block_of(channels, depth, b), rows, depth, in_place, fetches,
+                         zeroed, sparse});
       }
     }
   });
