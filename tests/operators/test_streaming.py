@@ -7,7 +7,7 @@ import backend
 import pytest
 import torch
 from catalog.point_cloud import scene
-from helpers import channels_last
+from helpers import channels_last, gradient
 
 import regionops
 
@@ -80,6 +80,33 @@ def test_roi_align_gradient(width, dtype, arrange):
         return torch.autograd.grad(pooled, x, random(21, 7, 7, dtype=dtype).expand_as(pooled))[0]
 
     assert_same_in_halves(call, x, corners)
+
+
+@pytest.mark.parametrize(("channels", "arrange"), [(3, torch.clone), (16, torch.clone), (16, channels_last)])
+def test_sparse_roi_align_gradient(channels, arrange):
+    x = arrange(torch.zeros(enough(channels * 200 * 333, torch.float32), channels, 200, 333))
+    corners = boxes(len(x) * 2, 190).view(len(x), 2, 4)
+
+    def call(x, corners):
+        return gradient(lambda x: regionops.roi_align(x, list(corners), 3, 1.0, 2), x)
+
+    assert_same_in_halves(call, x, corners)
+
+
+@pytest.mark.parametrize(
+    ("sides", "call", "dtype", "arrange"),
+    [
+        ((45, 67), lambda x: regionops.max_pool2d(x, 3, 2, 1), torch.float32, torch.clone),
+        ((45, 67), lambda x: regionops.max_pool2d(x, 2), torch.float64, channels_last),
+        ((45, 67), lambda x: regionops.max_pool2d(x, 5, 3, 2), torch.float32, channels_last),
+        ((13, 11), lambda x: regionops.max_pool2d(x, 3, 2), torch.float32, torch.clone),
+        ((450, 17), lambda x: regionops.max_pool2d(x, (1, 17), (3, 17)), torch.bfloat16, torch.clone),
+        ((90, 67), lambda x: regionops.upsample_bicubic2d(x, (7, 9)), torch.float32, torch.clone),
+    ],
+)
+def test_large_gradient(sides, call, dtype, arrange):
+    x = arrange(random(enough(17 * sides[0] * sides[1], dtype), 17, *sides, dtype=dtype))
+    assert_same_in_halves(lambda x: gradient(call, x, call(x)), x)
 
 
 @EACH_KIND

@@ -121,7 +121,7 @@ class WindowScanner {
     const bool down = job_.x.outputs == 1;
     const PoolAxis& axis = down ? job_.y : job_.x;
     const Range whole = axis.whole_windows();
-    const int64_t lead = lead_of_windows();
+    const int64_t lead = Lookahead::pays_for(job_.input) ? lead_of_windows() : 0;
     WindowCursor window(job_, windows.begin);
     for (int64_t number = windows.begin, count = 0; number < windows.end; number += count) {
       const int64_t along = down ? window.oy : window.ox;
@@ -201,11 +201,14 @@ class WindowScanner {
 // Two passes save little where windows barely overlap, and deep pixels need no turning.
 bool has_separate_deep_windows(const MaxPooling& job, int64_t lanes) {
   const int64_t taps = job.y.kernel * job.x.kernel;
-  const int64_t rows_each = ceil_div(job.y.reach({0, job.y.outputs}).size(), job.y.outputs);
+  if (job.input.depth() < lanes || taps > kMostTabledTaps) return false;
+  if (job.x.kernel == 1) return true;
   // Each window costs some bookkeeping, which at stride 1 the passes share along a whole row.
-  const int64_t least_vectors = job.y.stride == 1 && job.x.stride == 1 && job.pooled.pixels() > 1 ? 8 : 1;
-  return job.input.depth() >= least_vectors * lanes && taps <= kMostTabledTaps &&
-         2 * taps < 3 * (rows_each * job.x.kernel + job.y.kernel);
+  if (job.y.stride == 1 && job.x.stride == 1 && job.pooled.pixels() > 1 && job.input.depth() < 8 * lanes)
+    return false;
+  if (kBackend == Backend::avx2 && !job.indices.present() && job.y.kernel > 1 && taps > 16) return false;
+  const int64_t rows_each = ceil_div(job.y.reach({0, job.y.outputs}).size(), job.y.outputs);
+  return 2 * taps < 3 * (rows_each * job.x.kernel + job.y.kernel);
 }
 
 }  // namespace

@@ -214,9 +214,9 @@ class TiledPooler {
 
 template <>
 void MaxPoolForward::run<kBackend>() const {
+  if (pool_by_sliding(*this)) return;
   const MaxPooling job = folded(*this);
-  if (pool_by_striding(job) || pool_wide_windows(job) || pool_by_sliding(job) || pool_deep_windows(job))
-    return;
+  if (pool_by_striding(job) || pool_wide_windows(job) || pool_deep_windows(job)) return;
   dispatch_real(input.dtype, [&]<class T> {
     const int64_t strip = strip_in_lanes<T>(job);
     strip > 0 ? pool_planes_in_lanes<T>(job, strip) : TiledPooler<T>(job).run();

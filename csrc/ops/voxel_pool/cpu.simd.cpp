@@ -237,7 +237,8 @@ class PointSums {
  public:
   PointSums(const VoxelPooling& job, Range owned)
       : owned_(owned), channels_(job.channels), target_(job.features.as<S>() + owned.begin * channels_) {
-    std::memset(static_cast<void*>(target_), 0, owned.size() * channels_ * sizeof(S));
+    const Image gradient{job.features, 1, channels_, job.point_count, 1, true};
+    zero_for_good(gradient, {0, {0, channels_}, owned});
     if constexpr (kWidened) {
       rows_.resize(owned.size());
       int32_t* rows = rows_.data();
