@@ -12,7 +12,7 @@ inline MaxPooling folded(MaxPooling job) {
   constexpr int64_t kShortestRow = 24, kDeepPixel = 64;
   const int64_t depth = job.input.depth(), row_size = job.x.inputs * depth;
   if (row_size == 1) {  // A column is a row.
-    std::swap(job.y, job.x);
+    job.x = std::exchange(job.y, PoolAxis{1, 1, 1, 0, 1, 1});
     for (Image* image : {&job.input, &job.pooled, &job.indices}) std::swap(image->height, image->width);
   } else if (job.x.stride == 1 && job.compact() && depth < kDeepPixel && row_size >= kShortestRow) {
     job.x.inputs = job.x.outputs = 1;  // A row is a pixel.

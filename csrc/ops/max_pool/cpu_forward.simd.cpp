@@ -61,8 +61,7 @@ int64_t planes_together(int64_t planes, int64_t pixels, int64_t threads) {
 template <class T>
 void pool_planes_in_lanes(const MaxPooling& job, int64_t strip) {
   const int64_t strips = ceil_div(job.y.outputs, strip), work = 2 * job.input.numel();
-  const int64_t tallest =
-      strips == 1 ? job.y.inputs : lesser(job.y.inputs, (strip - 1) * job.y.stride + job.y.span());
+  const int64_t tallest = lesser(job.y.inputs, (strip - 1) * job.y.stride + job.y.span());
   const int64_t inputs = tallest * job.x.inputs, between = tallest * job.x.outputs,
                 outputs = strip * job.x.outputs;
   const int64_t lanes = planes_together<T>(job.input.planes(), inputs, ceil_div(threads_for(work), strips)),

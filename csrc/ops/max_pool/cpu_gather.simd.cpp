@@ -257,7 +257,8 @@ std::optional<int64_t> gather_gradients(const MaxPooling& job) {
   using Halving = Along<2, 2, 0>;
   return gather_any<Windows<One>, Windows<Along<2, 1, 0>>, Windows<Along<3, 1, 0>>, Windows<Halving>,
                     Windows<Along<2, 2, 1>>, Windows<Along<3, 2, 0>>, Windows<Along<3, 2, 1>>,
-                    Windows<One, Halving>, Windows<Halving, One>, Windows<One, Along<3, 2, 1>>>(job);
+                    Windows<One, Halving>, Windows<Halving, One>, Windows<Halving, Along<2, 1, 0>>,
+                    Windows<One, Along<3, 2, 1>>>(job);
 }
 
 }  // namespace regionops::inline CPU_CAPABILITY
