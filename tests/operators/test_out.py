@@ -93,3 +93,10 @@ def test_pool_indices_and_three_dimensions(compact):
     grad = regionops.max_pool2d_with_indices_backward(*args, out=torch.empty_like(x))
     assert grad.shape == x.shape
     assert_same(grad, regionops.max_pool2d_with_indices_backward(*args))
+
+
+def test_resize_that_changes_nothing_into_the_strided_input():
+    memory = noise(1, 1, 8, 8)
+    x, out = memory[..., ::2], memory.view(-1)[16:48].view(1, 1, 8, 4)
+    expected = x.clone()
+    assert_same(regionops.upsample_bicubic2d(x, (8, 4), out=out), expected)

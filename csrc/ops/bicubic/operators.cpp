@@ -36,10 +36,10 @@ Tensor resize(const Tensor& source, const ImageSizes& input, const ImageSizes& o
   const CubicAxis x = filter.axis("scales_w", input[3], output[3], filter.scales_w);
   Destination result("out", out, {transposed ? input : output, dtype_of(source), channels_last}, {&source});
   const Tensor& target = result.open();
+  const Tensor from = dense(source, dtype_of(source), channels_last);
   if (y.changes_nothing() && x.changes_nothing()) {
-    copy(source, target);
+    copy(from, target);
   } else if (target.numel() > 0) {
-    const Tensor from = dense(source, dtype_of(source), channels_last);
     launch(source,
            BicubicResize{image_in(buffer_of(from), from, channels_last),
                          image_in(writable_buffer_of(target), target, channels_last), y, x, transposed});

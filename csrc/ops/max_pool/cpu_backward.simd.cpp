@@ -28,7 +28,7 @@ bool holds_sums(Buffer result) {
 template <class T>
 bool sends_sums(const MaxPooling& job) {
   constexpr int64_t kSize = sizeof(T);
-  const int64_t open_rows = lesser(job.y.inputs, job.y.span() + job.y.stride);
+  const int64_t open_rows = lesser(job.y.inputs, job.y.span() + Decoder::rows_in_chunk(job) * job.y.stride);
   return holds_sums<T>(job.input) && Streamer::pays_for(job.input.numel() * kSize) &&
          Streamer::fits(open_rows * job.x.inputs * job.input.depth() * kSize);
 }

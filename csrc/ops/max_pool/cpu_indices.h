@@ -20,8 +20,7 @@ class Decoder {
   explicit Decoder(const MaxPooling& job, int64_t planes = 0)
       : job_(job),
         row_size_(job.x.outputs * job.pooled.depth()),
-        rows_(planes > 0 ? planes * job.y.outputs
-                         : clamped<int64_t>(kChunkNumbers / row_size_, 1, job.y.outputs)) {
+        rows_(planes > 0 ? planes * job.y.outputs : rows_in_chunk(job)) {
     const auto fits = [](const PoolAxis& axis) {
       return axis.dilation * axis.kernel + axis.inputs + axis.stride < kMaxSide;
     };
@@ -36,6 +35,10 @@ class Decoder {
       std::fill_n(&tops_[row * row_size_], row_size_, int(row * job.y.stride));
     repeat<int>(tops_, distinct * row_size_);
     repeat<int>(lefts_, row_size_);
+  }
+
+  static int64_t rows_in_chunk(const MaxPooling& job) {
+    return clamped<int64_t>(kChunkNumbers / (job.x.outputs * job.pooled.depth()), 1, job.y.outputs);
   }
 
   int64_t row_size() const { return row_size_; }

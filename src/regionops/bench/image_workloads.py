@@ -11,16 +11,16 @@ from torch import Tensor
 
 import regionops
 
-from .._ops.forms import Ints, as_list, per_axis
 from . import baselines
 from .runtimes import compiled, onnx_peers
 from .workload import Function, Peer, Setting, Workload, stock
 
 Shape = tuple[int, ...]
+Pair = int | tuple[int, int]  # Down and across, or one for both.
 
 
-def _pair(value: Ints) -> tuple[int, ...]:
-    return tuple(per_axis(as_list(value)))
+def _pair(value: Pair) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else value
 
 
 def random_rois(shape: Shape, count: int, sides: tuple[float, float], stride: float) -> Tensor:
@@ -49,7 +49,7 @@ def roi_align(
     boxes: int = 1024,
     sides: tuple[float, float] = (16, 112),
     stride: float = 4,
-    bins: Ints = 7,
+    bins: Pair = 7,
     ratio: int = 2,
     mode: Any = "avg",
 ) -> Workload:
@@ -79,7 +79,7 @@ def roi_align_rotated(
     boxes: int = 1024,
     sides: tuple[float, float] = (16, 112),
     stride: float = 4,
-    bins: Ints = 7,
+    bins: Pair = 7,
     ratio: int = 2,
 ) -> Workload:
     image, start, end = random_rois(shape, boxes, sides, stride).split([1, 2, 2], 1)
@@ -92,7 +92,7 @@ def roi_align_rotated(
 
 
 def multiscale_roi_align(
-    setting: Setting, shape: Shape = (2, 256, 200, 336), boxes: int = 1024, bins: Ints = 7, ratio: int = 2
+    setting: Setting, shape: Shape = (2, 256, 200, 336), boxes: int = 1024, bins: Pair = 7, ratio: int = 2
 ) -> Workload:
     """Strides 4 to 32, and boxes whose sides spread evenly over the octaves from 32 to 640 pixels."""
     batch, channels, height, width = shape
@@ -169,10 +169,10 @@ def bicubic(
 def max_pool(
     setting: Setting,
     shape: Shape = (32, 64, 112, 112),
-    kernel: Ints = 3,
-    stride: Ints = 2,
-    padding: Ints = 1,
-    dilation: Ints = 1,
+    kernel: Pair = 3,
+    stride: Pair = 2,
+    padding: Pair = 1,
+    dilation: Pair = 1,
 ) -> Workload:
     x = setting.noise(shape)
 
