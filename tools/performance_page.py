@@ -147,7 +147,7 @@ SETTINGS = {
     "channels-last": ["--channels-last"],
     "one thread": ["--threads=1"],
 }
-SEED = 2032
+SEED = 2033
 HALF_CASES = ["roi-box-head", "roi-mask-head", "roi-pyramid", "border", "large"]
 
 
