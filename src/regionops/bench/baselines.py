@@ -9,14 +9,14 @@ from torch import Tensor
 
 
 def border_align(input: Tensor, boxes: Tensor, pool_size: int) -> Tensor:
-    height, width = input.shape[2:]
+    down, across = (2 / max(side - 1, 1) for side in input.shape[2:])
     t = torch.arange(pool_size + 1, device=input.device) / pool_size
     x1, y1, x2, y2 = boxes[..., None].unbind(2)
     dx, dy = (x2 - x1) * t, (y2 - y1) * t
     paths = ((x1 + dx, y1), (x1, y1 + dy), (x2 - dx, y2), (x2, y2 - dy))
     sides = []
     for features, (x, y) in zip(input.chunk(4, 1), paths, strict=True):
-        grid = torch.stack(torch.broadcast_tensors(x * (2 / (width - 1)) - 1, y * (2 / (height - 1)) - 1), -1)
+        grid = torch.stack(torch.broadcast_tensors(x * across - 1, y * down - 1), -1)
         samples = F.grid_sample(features, grid.to(input.dtype), padding_mode="border", align_corners=True)
         sides.append(samples.max(-1).values)
     return torch.stack(sides, -1)
