@@ -191,12 +191,13 @@ int64_t strip_in_lanes(const BicubicResize& job) {
   const Image &from = job.from, &to = job.to;
   if (from.depth() > 1 || from.planes() < kLanes<T>) return 0;
   // Turning both sides pays unless one is far the larger. AVX-512 permutes well, and keeps it for short rows.
-  constexpr int64_t kMostPixels = kBackend == Backend::avx512 ? 400 : 6400, kNarrow = 12, kStripPixels = 400;
+  constexpr int64_t kMostPixels = kBackend == Backend::avx512 ? 400 : 6400;
   const int64_t height = greater(from.height, to.height), width = greater(from.width, to.width);
   if (height * width <= lesser(kMostPixels, 256 + 12 * lesser(from.pixels(), to.pixels()))) return to.height;
+  constexpr int64_t kNarrow = 12, kMostZoom = 12, kStripPixels = 400;
   // Neighbouring strips share up to four rows of the shorter side.
   const int64_t zoom = ceil_div(height, lesser(from.height, to.height));
-  if (width > kNarrow || zoom > kNarrow) return 0;
+  if (width > kNarrow || zoom > kMostZoom) return 0;
   return lesser(to.height, greater(kStripPixels / width, 16 * zoom) * to.height / height);
 }
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import regionops
 
+from .._ops.forms import as_list, per_axis
 from . import baselines
 from .runtimes import compiled, onnx_peers
 from .workload import Function, Peer, Setting, Workload, stock
@@ -19,8 +20,8 @@ Shape = tuple[int, ...]
 Pair = int | tuple[int, int]  # Down and across, or one for both.
 
 
-def _pair(value: Pair) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else value
+def _pair(value: Pair) -> list[int]:
+    return per_axis(as_list(value))
 
 
 def random_rois(shape: Shape, count: int, sides: tuple[float, float], stride: float) -> Tensor:
@@ -103,7 +104,7 @@ def multiscale_roi_align(
     per_image = list(torch.cat([start, start + size], 1).to(setting.device).tensor_split(batch))
 
     def pooler(package: str, widen: bool = False) -> Function:
-        module = importlib.import_module(package).MultiScaleRoIAlign(list("0123"), _pair(bins), ratio)
+        module = importlib.import_module(package).MultiScaleRoIAlign(list("0123"), bins, ratio)
         wide = torch.promote_types(setting.dtype, torch.float32)
         return lambda *maps: module(
             {str(level): x.to(wide) if widen else x for level, x in enumerate(maps)},
